@@ -1,0 +1,77 @@
+"""Custom gradients for TensorFlow that give the same numbers in every mode, or a clear error.
+
+Names load on first use, so that the command line and worker processes never import TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any, List
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from tfgrad2 import compat as compat
+    from tfgrad2 import keras as keras
+    from tfgrad2 import shapes as shapes
+    from tfgrad2 import testing as testing
+    from tfgrad2.core import with_gradient
+    from tfgrad2.errors import ContractError, Error, OverrideWarning, UnsupportedError
+    from tfgrad2.language import tf_fn
+    from tfgrad2.numeric import finite_difference, spsa
+    from tfgrad2.op import Op
+    from tfgrad2.overrides import override_gradients
+    from tfgrad2.recipes import (
+        clip_gradient,
+        deconvnet,
+        guided_backprop,
+        reverse_gradient,
+        scale_gradient,
+        straight_through,
+    )
+    from tfgrad2.routes import current_route
+
+__all__ = [
+    "ContractError",
+    "Error",
+    "Op",
+    "OverrideWarning",
+    "UnsupportedError",
+    "clip_gradient",
+    "current_route",
+    "deconvnet",
+    "finite_difference",
+    "guided_backprop",
+    "override_gradients",
+    "reverse_gradient",
+    "scale_gradient",
+    "spsa",
+    "straight_through",
+    "tf_fn",
+    "with_gradient",
+]
+
+_SUBMODULES = ("compat", "keras", "shapes", "testing")
+_NAMES = {
+    "core": "with_gradient",
+    "errors": "ContractError Error OverrideWarning UnsupportedError",
+    "language": "tf_fn",
+    "numeric": "finite_difference spsa",
+    "op": "Op",
+    "overrides": "override_gradients",
+    "recipes": "clip_gradient deconvnet guided_backprop reverse_gradient scale_gradient straight_through",
+    "routes": "current_route",
+}
+_HOME = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept every misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"tfgrad2.{name}")
+        if name not in _HOME:
+            raise AttributeError(f"module 'tfgrad2' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"tfgrad2.{_HOME[name]}"), name)
+        return value
+
+
+def __dir__() -> List[str]:
+    return sorted([*__all__, *_SUBMODULES, "__version__"])

@@ -1,0 +1,17 @@
+"""The exceptions and warnings that tfgrad2 raises."""
+
+
+class Error(Exception):
+    """The base of every error that tfgrad2 raises."""
+
+
+class ContractError(Error, ValueError):
+    """An argument, a result or a gradient is not what the contract or the op's declaration says."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The request is sound, but it cannot be given the right numbers here."""
+
+
+class OverrideWarning(UserWarning):
+    """A rule given to `override_gradients` matched no op."""

@@ -1,0 +1,95 @@
+"""Nested dicts, tuples and lists, without TensorFlow, so that worker processes can use them too.
+
+`tf.nest` would not do for a second reason: it takes `[1.0, 2.0]` for two values, not for one tensor.
+"""
+
+from __future__ import annotations
+
+import collections
+import numbers
+from collections.abc import Mapping
+from typing import Any, Callable, Iterable, Iterator
+
+import numpy as np
+
+IsLeaf = Callable[[Any], bool]
+
+
+def is_container(value: Any) -> bool:
+    return isinstance(value, (tuple, list, dict, Mapping))
+
+
+def is_leaf(value: Any) -> bool:
+    return not is_container(value)
+
+
+def is_input_leaf(value: Any) -> bool:
+    """Whether an argument is one tensor: anything but a container, or a list that holds only scalars."""
+    return not is_container(value) or (isinstance(value, list) and _holds_scalars(value))
+
+
+def _holds_scalars(values: Any) -> bool:
+    return all(
+        _holds_scalars(item)
+        if isinstance(item, (list, tuple))
+        else isinstance(item, (numbers.Number, np.generic, str, bytes))
+        for item in values
+    )
+
+
+def children(container: Any) -> list[Any]:
+    return list(container) if isinstance(container, (tuple, list)) else list(container.values())
+
+
+def keys(container: Any) -> list[Any]:
+    return list(range(len(container)) if isinstance(container, (tuple, list)) else container)
+
+
+def rebuild(container: Any, items: list[Any]) -> Any:
+    """A container of the same kind and keys as `container`, holding `items`."""
+    if isinstance(container, tuple):
+        return container._make(items) if hasattr(container, "_make") else tuple(items)
+    if isinstance(container, list):
+        return items
+    kind = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
+    return kind(zip(container, items))
+
+
+def flatten(tree: Any, leaf: IsLeaf = is_leaf) -> list[Any]:
+    """The leaves of `tree`, depth first; a dict's in the order of its keys."""
+    if leaf(tree):
+        return [tree]
+    return [value for child in children(tree) for value in flatten(child, leaf)]
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, leaf: IsLeaf = is_leaf) -> Any:
+    if leaf(tree):
+        return function(tree)
+    return rebuild(tree, [map_leaves(function, child, leaf) for child in children(tree)])
+
+
+def unflatten(template: Any, leaves: Iterable[Any], leaf: IsLeaf = is_leaf) -> Any:
+    """`leaves` in the structure of `template`."""
+    remaining = iter(leaves)
+    return map_leaves(lambda _: next(remaining), template, leaf)
+
+
+def paths(tree: Any, prefix: str = "", leaf: IsLeaf = is_leaf) -> Iterator[str]:
+    """How a message names each leaf: `prefix`, then subscripts such as `[0]['w']`."""
+    if leaf(tree):
+        yield prefix
+    else:
+        for key, child in zip(keys(tree), children(tree)):
+            yield from paths(child, f"{prefix}[{key!r}]", leaf)
+
+
+def describe(tree: Any) -> str:
+    """The outline of a structure for a message, such as `(*, {'w': *})`."""
+    if not is_container(tree):
+        return "None" if tree is None else "*"
+    parts = [describe(child) for child in children(tree)]
+    if isinstance(tree, list):
+        return f"[{', '.join(parts)}]"
+    if isinstance(tree, tuple):
+        return f"({', '.join(parts)}{',' if len(parts) == 1 else ''})"
+    return "{" + ", ".join(f"{key!r}: {part}" for key, part in zip(tree, parts)) + "}"

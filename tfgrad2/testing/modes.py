@@ -1,0 +1,188 @@
+"""Run a function and take its gradient in one named mode."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfgrad2 import structure
+from tfgrad2.errors import ContractError, UnsupportedError
+
+MODES = ("eager", "tape_in_function", "tape_over_function", "graph")
+
+
+class Observation(NamedTuple):
+    """What one mode gave. Static shapes are listed leaf by leaf, with None for a missing gradient."""
+
+    outputs: Any
+    gradients: tuple[Any, ...]
+    output_shapes: list[Any]
+    gradient_shapes: list[Any]
+
+
+def run(fn: Callable[..., Any], *inputs: Any, mode: str, dy: Any = None) -> tuple[Any, tuple[Any, ...]]:
+    """Call `fn(*inputs)` in one mode, and return `(outputs, gradients)` as NumPy.
+
+    >>> y, (dx,) = tfgrad2.testing.run(tf.square, [1.0, 2.0], mode="graph")
+    >>> y.tolist(), dx.tolist()
+    ([1.0, 4.0], [2.0, 4.0])
+
+    Args:
+        fn: A function of tensors. Every mode runs the same code: AutoGraph does not rewrite it.
+        *inputs: Arrays, numbers, eager tensors or variables, or structures of them. `fn` gets each as a
+            tensor of the mode, and a variable as a new variable with the same value.
+        mode: One of `MODES`.
+        dy: The cotangents, in the structure of the outputs. Ones by default; None leaves an output out.
+
+    Returns:
+        The outputs in the structure that `fn` gave them, and a tuple with one gradient per input in
+        that input's structure. A gradient is dense, or None where TensorFlow gives none.
+    """
+    return observe(fn, inputs, mode, dy)[:2]
+
+
+def available_modes() -> tuple[str, ...]:
+    """The modes that this process can run: tapes need eager execution."""
+    with tf.init_scope():
+        return MODES if tf.executing_eagerly() else ("graph",)
+
+
+def observe(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str, dy: Any = None) -> Observation:
+    if mode not in MODES:
+        raise ContractError(f"mode={mode!r} is not a mode. Choose one of {', '.join(MODES)}.")
+    if mode not in available_modes():
+        raise UnsupportedError(
+            f"Mode {mode!r} needs eager execution. "
+            "Call tf.compat.v1.enable_eager_execution() at start-up, or use mode='graph'."
+        )
+    leaves = structure.flatten(inputs, structure.is_input_leaf)
+    shapes: dict[str, list[Any]] = {}
+
+    def call(xs: list[Any]) -> Any:
+        ys = fn(*structure.unflatten(inputs, xs, structure.is_input_leaf))
+        ys = structure.map_leaves(_as_tensor, ys)
+        shapes["outputs"] = _static_shapes(ys)
+        return ys
+
+    def differentiate(forward: Callable[[list[Any]], Any], xs: list[Any]) -> tuple[Any, list[Any]]:
+        sources = [x for x in xs if _differentiable(x)]
+        if mode == "graph":
+            ys = forward(xs)
+            targets, seeds = _cotangents(ys, dy)
+            found = tf.gradients(targets, sources, seeds) if targets and sources else []
+        else:
+            with tf.GradientTape() as tape:
+                tape.watch(sources)
+                ys = forward(xs)
+            targets, seeds = _cotangents(ys, dy)
+            found = tape.gradient(targets, sources, seeds) if targets and sources else []
+        remaining = iter(found)
+        gradients = [_as_tensor(next(remaining, None)) if _differentiable(x) else None for x in xs]
+        shapes["gradients"] = _static_shapes(gradients)
+        return ys, gradients
+
+    if mode == "graph":
+        ys, gradients = _in_session(lambda xs: differentiate(call, xs), leaves)
+    else:
+        xs = [(tf.Variable if isinstance(x, tf.Variable) else tf.constant)(_value(x)) for x in leaves]
+        if mode == "eager":
+            result = differentiate(call, xs)
+        elif mode == "tape_in_function":
+            result = _traced(lambda xs: differentiate(call, xs))(xs)
+        else:
+            result = differentiate(_traced(call), xs)
+        ys, gradients = structure.map_leaves(lambda t: None if t is None else _array(t.numpy()), result)
+    gradients = structure.unflatten(inputs, gradients, structure.is_input_leaf)
+    return Observation(ys, gradients, shapes["outputs"], shapes["gradients"])
+
+
+def _traced(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """`tf.function`, with variables captured as they are in users' code, not passed as arguments."""
+
+    def call(xs: list[Any]) -> Any:
+        variables = {i: x for i, x in enumerate(xs) if isinstance(x, tf.Variable)}
+
+        def body(tensors: list[Any]) -> Any:
+            return function([variables.get(i, t) for i, t in enumerate(tensors)])
+
+        return tf.function(body, autograph=False)([None if i in variables else x for i, x in enumerate(xs)])
+
+    return call
+
+
+def _in_session(build: Callable[[list[Any]], Any], leaves: list[Any]) -> Any:
+    v1 = tf.compat.v1
+    values = [_value(leaf) for leaf in leaves]
+    with tf.Graph().as_default():
+        xs, feed = [], {}
+        for leaf, value in zip(leaves, values):
+            if isinstance(leaf, tf.Variable):
+                xs.append(v1.Variable(value, use_resource=True))
+            else:  # Fed, so that constant folding cannot stand in for the run.
+                xs.append(v1.placeholder(tf.as_dtype(value.dtype), value.shape))
+                feed[xs[-1]] = value
+        result = build(xs)
+        with v1.Session() as session:
+            session.run(v1.global_variables_initializer())
+            fetched = iter(session.run([t for t in structure.flatten(result) if t is not None], feed))
+    return structure.map_leaves(lambda t: None if t is None else _array(next(fetched)), result)
+
+
+def _value(leaf: Any) -> Any:
+    if hasattr(leaf, "numpy"):
+        return _array(leaf.numpy())
+    if tf.is_tensor(leaf):
+        raise ContractError("An input is a graph tensor, which has no value. Pass an array or a number.")
+    value = np.asarray(leaf)
+    if value.dtype.kind in "SU":
+        return value.astype(object)
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return value
+    # Python numbers get the dtypes that TensorFlow gives them.
+    return value.astype({"f": np.float32, "i": np.int32}.get(value.dtype.kind, value.dtype))
+
+
+def _array(value: Any) -> Any:
+    return np.array(value, dtype=object if isinstance(value, bytes) else None)
+
+
+def _as_tensor(value: Any) -> Any:
+    return None if value is None else tf.convert_to_tensor(value)
+
+
+def _differentiable(tensor: Any) -> bool:
+    return tensor is not None and (tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
+def _static_shapes(tree: Any) -> list[Any]:
+    return [None if t is None else t.shape for t in structure.flatten(tree)]
+
+
+def _cotangents(ys: Any, dy: Any) -> tuple[list[Any], list[Any]]:
+    if dy is None:
+        pairs = [(y, tf.ones_like(y)) for y in structure.flatten(ys) if _differentiable(y)]
+    else:
+        pairs = [(y, _seed(y, d)) for y, d in _pair(ys, dy) if _differentiable(y) and d is not None]
+    return [y for y, _ in pairs], [seed for _, seed in pairs]
+
+
+def _pair(ys: Any, dy: Any) -> list[tuple[Any, Any]]:
+    if dy is None or structure.is_leaf(ys):
+        return [(ys, dy)] if dy is not None else []
+    if structure.is_leaf(dy) or set(structure.keys(dy)) != set(structure.keys(ys)):
+        raise ContractError(
+            f"dy= must have the structure of the outputs, {structure.describe(ys)}, "
+            f"but has {structure.describe(dy)}."
+        )
+    return [pair for key in structure.keys(ys) for pair in _pair(ys[key], dy[key])]
+
+
+def _seed(y: Any, dy: Any) -> Any:
+    value = np.asarray(dy.numpy() if hasattr(dy, "numpy") else dy).astype(y.dtype.as_numpy_dtype)
+    if value.ndim == 0:
+        return tf.fill(tf.shape(y), tf.constant(value))
+    if not y.shape.is_compatible_with(value.shape):
+        raise ContractError(f"dy= has shape {value.shape} for an output of shape {y.shape}.")
+    return tf.constant(value)
