@@ -1,0 +1,1 @@
+"""The private TensorFlow hooks behind `override_gradients`. Importing them patches nothing."""
