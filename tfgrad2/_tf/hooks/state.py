@@ -9,8 +9,9 @@ from typing import Any, Callable, Mapping
 #: `gradient(op, *dys)`, as in `tf.RegisterGradient`. It is hashable, and equal ones share traces.
 Gradient = Callable[..., Any]
 
-#: Stands in `Rules.seen` for code whose ops only show when a graph runs.
-UNSEEN = "*"
+#: Stand in `Rules.seen` for code whose ops only show when a graph runs, and for an imported backward pass.
+UNSEEN = "<unseen>"
+STORED_GRADIENTS = "<stored gradients>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,11 @@ class Rules:
     gradients: Mapping[str, Gradient | None]
     seen: set[str] = field(default_factory=set)
     stock: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def key(self) -> frozenset[tuple[str, Gradient | None]]:
+        """Equal for rules that give the same gradients."""
+        return frozenset(self.gradients.items())
 
 
 class _Thread(threading.local):

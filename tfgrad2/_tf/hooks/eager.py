@@ -1,0 +1,167 @@
+"""Override ops under a tape, by recording each matching op a second time. The later record wins."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import array_ops, gen_array_ops
+from tensorflow.python.util import tf_decorator
+
+from tfgrad2._tf import tape
+from tfgrad2._tf.hooks import origin, registry, tags
+from tfgrad2._tf.hooks.patches import Call, find, hook
+from tfgrad2._tf.hooks.state import Gradient, Rules, thread
+from tfgrad2.errors import UnsupportedError
+
+_pack_tangents = find("eager.forwardprop_util:pack_tangents")  # Forward mode came with 2.1.
+_ATTRIBUTE_TYPES: dict[str, Any] = {
+    "bool": bool,
+    "float": lambda value: float(np.float32(value)),
+    "int": int,
+    "shape": lambda value: tf.TensorShape(value).as_proto(),
+    "string": tf.compat.as_bytes,
+    "type": tf.as_dtype,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class EagerOp:
+    """An op that ran eagerly, as gradient functions expect to see a graph's.
+
+    `attrs` alternates names and values, as TensorFlow passes them.
+    """
+
+    type: str
+    name: str
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    attrs: Sequence[Any] = ()
+    skip_input_indices = ()
+
+    def get_attr(self, name: str) -> Any:
+        definition = next((attr for attr in registry.op_def(self.type).attr if attr.name == name), None)
+        if definition is None:
+            raise ValueError(f"Operation {self.name!r} has no attr named {name!r}.")
+        is_list = definition.type.startswith("list(")
+        kind = definition.type[5:-1] if is_list else definition.type
+        value = dict(zip(self.attrs[::2], self.attrs[1::2])).get(name)
+        if value is None and definition.HasField("default_value"):
+            default = definition.default_value.list if is_list else definition.default_value
+            value = getattr(default, kind if kind in ("type", "shape", "tensor", "func") else kind[0])
+        convert = _ATTRIBUTE_TYPES.get(kind, lambda value: value)
+        return [convert(item) for item in value] if is_list else convert(value)  # type: ignore[union-attr]
+
+    def _get_control_flow_context(self) -> None:
+        return None
+
+
+def record(op: Any, gradient: Gradient) -> None:
+    """Tell the open tapes to differentiate `op` with `gradient`."""
+    outputs = list(op.outputs)
+    refuse_forward_mode(outputs, [op.type])
+    tape.record_operation("Override", outputs, list(op.inputs), lambda *dys: gradient(op, *dys))
+
+
+def refuse_forward_mode(results: Any, op_types: Iterable[str]) -> None:
+    """An accumulator keeps the tangent of an op's first record, so it would ignore the rule."""
+    if _pack_tangents is None or not op_types or not tape.could_possibly_record():
+        return
+    tensors = [t for t in tf.nest.flatten(results) if isinstance(t, tf.Tensor)]
+    if _pack_tangents(tensors)[1]:
+        raise UnsupportedError(
+            f"override_gradients cannot apply its rule for {', '.join(sorted(op_types))} in forward mode. "
+            "Use a tape, or replace the op with tfgrad2.with_gradient(..., jvp=...)."
+        )
+
+
+def callbacks() -> list[Any]:
+    """The list of functions that TensorFlow calls after each op of this thread."""
+    ctx = context.context()
+    return ctx.op_callbacks if hasattr(ctx, "op_callbacks") else ctx.post_execution_callbacks
+
+
+def after_op(
+    op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+) -> Any:
+    """The entry in `callbacks()`, which serves ops on the eager fast path."""
+    if graph is not None:  # The result replaces the op's outputs, which have to stay a list.
+        return None if outputs is None else list(outputs)
+    rules = thread.rules
+    if rules is not None and isinstance(op_type, str):  # The slow path, with bytes, records later.
+        _ran(rules, op_type, op_name, inputs, outputs, attrs)
+    return None
+
+
+def _ran(rules: Rules, op_type: str, name: str | None, inputs: Any, outputs: Any, attrs: Any) -> None:
+    if op_type not in rules.gradients:
+        rules.seen.add(op_type)
+    elif not origin.is_inserted(op_type):
+        rules.seen.add(op_type)
+        gradient = rules.gradients[op_type]
+        if gradient is not None and inputs and outputs and tape.could_possibly_record():
+            record(EagerOp(op_type, name or op_type, tuple(inputs), tuple(outputs), attrs or ()), gradient)
+
+
+@hook("eager.execute:record_gradient")
+def _record_gradient(rules: Rules, call: Call) -> None:
+    """Serves the eager slow path, and tapes inside a graph."""
+    call.proceed()
+    op_type, inputs, attrs, outputs = call.args[:4]
+    if not outputs or isinstance(outputs[0], ops.EagerTensor):
+        _ran(rules, op_type, None, inputs, outputs, attrs)
+    elif op_type in rules.gradients:
+        gradient = tags.gradient_of(outputs[0].op)
+        if gradient is not None:
+            record(outputs[0].op, gradient)
+
+
+@hook("eager.execute:execute")
+def _execute(rules: Rules, call: Call) -> Any:
+    """Without a tape the slow path records nothing, but its op still counts as matched."""
+    op_type = tf.compat.as_str(call.args[0])
+    if op_type not in rules.gradients or not origin.is_inserted(op_type):
+        rules.seen.add(op_type)
+    return call.proceed()
+
+
+@hook("ops.script_ops:py_func_common")
+def _py_func(rules: Rules, call: Call) -> Any:
+    """Eagerly, `tf.numpy_function` and `tf.compat.v1.py_func` just call the function and run no op."""
+    if not tf.executing_eagerly():
+        return call.proceed()
+    op_type = "PyFuncStateless" if call.argument(3, "stateful") is False else "PyFunc"
+    rules.seen.add(op_type)
+    gradient = rules.gradients.get(op_type)
+    if gradient is None or not tape.could_possibly_record():
+        return call.proceed_suspended()
+    inputs = tuple(tf.convert_to_tensor(x) for x in call.argument(1, "inp"))
+    result = call.with_argument(1, "inp", inputs).proceed_suspended()
+    outputs = tuple(t for t in tf.nest.flatten(result) if t is not None)
+    declared = call.argument(2, "Tout")
+    dtypes = [tf.as_dtype(dtype) for dtype in tf.nest.flatten(declared)]
+    if dtypes != [t.dtype for t in outputs] or (isinstance(declared, (list, tuple)) and len(dtypes) == 1):
+        raise UnsupportedError(
+            f"Eager tf.numpy_function ignores Tout={declared!r} and unwraps a list of one result, so this "
+            f"call differs from the {op_type} op that the rule is for. Use tfgrad2.compat.py_func."
+        )
+    attrs = ("Tin", [x.dtype for x in inputs], "Tout", dtypes, "token", "")
+    record(EagerOp(op_type, call.argument(4, "name") or op_type, inputs, outputs, attrs), gradient)
+    return result
+
+
+_IDENTITY = tf_decorator.unwrap(array_ops.identity)[1].__code__
+
+if "backing_device" in _IDENTITY.co_names:
+
+    @hook("framework.ops:convert_to_tensor")
+    def _run_identity(rules: Rules, call: Call) -> Any:
+        """On 2.0, eager `tf.identity` converts its argument and returns that, without running an op."""
+        tensor = call.proceed()
+        if call.caller.f_code is _IDENTITY and "Identity" in rules.gradients and tensor.dtype != tf.resource:
+            return gen_array_ops.identity(tensor)
+        return tensor

@@ -1,0 +1,149 @@
+"""Give a graph op another gradient.
+
+TensorFlow rebuilds control-flow bodies from protocol buffers, so the mark has to be an attribute of the
+node. A tagged node names one dispatcher as its gradient and holds a token, which leads to the rule for
+as long as the graph lives. The gradient registry therefore grows by one entry, once.
+"""
+
+from __future__ import annotations
+
+import sys
+import uuid
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.python.ops import control_flow_util_v2
+from tensorflow.python.ops.parallel_for.pfor import _fallback_converter, _pfor_converter_registry
+
+from tfgrad2._tf.hooks import patches, registry
+from tfgrad2._tf.hooks.state import Gradient, suspended
+from tfgrad2.errors import UnsupportedError
+
+# A process without tfgrad2 quotes this name when it fails to differentiate a saved node.
+_DISPATCHER = "tfgrad2.override_gradients (its rules are not saved: call the function inside the scope)"
+_GRADIENT = "_gradient_op_type"
+_TOKEN = "_tfgrad2_rule"
+_BODIES = (
+    control_flow_util_v2.CondBranchFuncGraph,
+    control_flow_util_v2.WhileBodyFuncGraph,
+    control_flow_util_v2.WhileCondFuncGraph,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """What a token stands for. With `only`, copies of that op keep their own gradient."""
+
+    gradient: Gradient | None
+    only: Any = None
+
+
+_OWN = Binding(None)
+_bindings: weakref.WeakValueDictionary[bytes, Binding] = weakref.WeakValueDictionary({b"own": _OWN})
+_vectorized: set[str] = set()
+
+
+def keep_alive(graph: Any, value: object) -> None:
+    """Tie `value` to `graph`, or to the graph that it is a control-flow body of."""
+    while isinstance(graph, _BODIES):
+        graph = graph.outer_graph
+    with patches.lock:
+        if not hasattr(graph, "_tfgrad2_kept"):
+            graph._tfgrad2_kept = {}
+        graph._tfgrad2_kept[id(value)] = value
+
+
+def tag_op(op: Any, gradient: Gradient | None) -> None:
+    # Up to 2.3, Keras makes layers from the nodes of its own graph, which would outlive the scope.
+    binding = Binding(gradient, op if getattr(op.graph, "name", None) == "keras_graph" else None)
+    keep_alive(op.graph, binding)
+    for name, value in _attributes(op.type, binding, _attribute(op, _GRADIENT) is not None).items():
+        op._set_attr(name, AttrValue(s=value))
+
+
+def tag_node(node: Any, gradient: Gradient | None) -> Binding:
+    """Tag a `NodeDef`. The caller keeps the result alive."""
+    binding = Binding(gradient)
+    for name, value in _attributes(node.op, binding, _GRADIENT in node.attr).items():
+        node.attr[name].s = value
+    return binding
+
+
+def _attributes(op_type: str, binding: Binding, redirected: bool) -> dict[str, bytes]:
+    if binding.gradient is None and not redirected:
+        return {_TOKEN: b"own"}  # Only tells outer scopes to keep off.
+    token = uuid.uuid4().hex.encode()  # Saved with the node, so it must mean nothing to another process.
+    with patches.lock:
+        _bindings[token] = binding
+        _register(op_type)
+    return {_GRADIENT: _DISPATCHER.encode(), _TOKEN: token}
+
+
+def _attribute(op: Any, name: str) -> bytes | None:
+    try:
+        return op.get_attr(name)
+    except ValueError:
+        return None
+
+
+def gradient_of(op: Any) -> Gradient | None:
+    """The gradient that a scope gave to a graph op, if any."""
+    token = _attribute(op, _TOKEN)
+    if token is None:
+        return None
+    binding = _bindings.get(token)
+    if binding is None:
+        raise UnsupportedError(
+            f"The {op.type} op {op.name!r} was built under override_gradients and then saved, and rules "
+            "are not saved. Call the loaded function inside the same scope."
+        )
+    return binding.gradient if binding.only is None or binding.only is op else None
+
+
+def is_claimed(node: Any) -> bool:
+    """Whether a `NodeDef` has its gradient from an inner scope or from `tf.custom_gradient`."""
+    if _TOKEN in node.attr:
+        return node.attr[_TOKEN].s in _bindings
+    return _GRADIENT in node.attr
+
+
+def _dispatch(op: Any, *dys: Any) -> Any:
+    return (gradient_of(op) or registry.own_gradient)(op, *dys)
+
+
+class _UnsavedEntry(dict):  # type: ignore[type-arg]
+    """A registry entry that `tf.saved_model.save` does not find.
+
+    From 2.6, saving takes every redirected gradient for a `tf.custom_gradient` and traces it without an op.
+    """
+
+    def __getitem__(self, key: str) -> Any:
+        if sys._getframe(2).f_code.co_name == "_trace_gradient_functions":
+            raise LookupError(_DISPATCHER)
+        return super().__getitem__(key)
+
+
+def _register(op_type: str) -> None:
+    """Make the entries that serve tagged ops. They act on no other op, and so may outlast the scope."""
+    entries = registry.gradients._registry
+    if _DISPATCHER not in entries:
+        registry.gradients.register(_dispatch, _DISPATCHER)
+        entries[_DISPATCHER] = _UnsavedEntry(entries[_DISPATCHER])
+    converters = _pfor_converter_registry
+    if op_type in converters and op_type not in _vectorized and not op_type.endswith("PartitionedCall"):
+        _vectorized.add(op_type)
+        converters[op_type] = _loop_if_tagged(converters[op_type])
+
+
+def _loop_if_tagged(converter: Any) -> Any:
+    """`tf.vectorized_map` builds new ops without the tag, and a rule may hold for one example only."""
+
+    def convert(pfor_input: Any, *args: Any, **kwargs: Any) -> Any:
+        if gradient_of(pfor_input.op) is None:
+            return converter(pfor_input, *args, **kwargs)
+        with suspended():
+            return _fallback_converter(pfor_input)
+
+    return convert

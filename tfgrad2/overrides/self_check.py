@@ -1,0 +1,89 @@
+"""Prove, once per process, that the private hooks work on this TensorFlow."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+from typing import Any, Callable, Iterator
+
+import tensorflow as tf
+
+from tfgrad2._tf.hooks import install, registry
+from tfgrad2._tf.hooks.state import Rules
+from tfgrad2.errors import UnsupportedError
+
+
+def require_working_hooks() -> None:
+    problem = _first_problem(registry.eager_is_enabled())
+    if problem is not None:
+        raise UnsupportedError(
+            f"override_gradients does not work on TensorFlow {tf.__version__}: {problem}. Upgrade tfgrad2, "
+            "or replace the op with tfgrad2.with_gradient, which does not depend on these hooks."
+        )
+
+
+@functools.lru_cache(maxsize=None)
+def _first_problem(eager: bool) -> str | None:
+    if install.missing:
+        return f"it lacks {', '.join(install.missing)}"
+    # A new thread is outside the caller's graphs, tapes, devices and strategies.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(_probe, eager).result()
+
+
+def _probe(eager: bool) -> str | None:
+    # A TF1 program must not have the eager runtime started, which would claim its GPUs.
+    for what, expected, measure in _eager_cases() if eager else [("a graph", 7.0, _in_graph)]:
+        try:
+            found = measure()
+        except Exception as error:
+            return f"a trial with {what} raised {error!r}"
+        if found != expected:
+            return f"a trial with {what} gave the gradient {found}, not {expected}"
+    return None
+
+
+def _sevenfold(op: Any, dy: Any) -> list[Any]:
+    return [7.0 * dy]
+
+
+def _negate(x: Any) -> Any:
+    return tf.negative(x)
+
+
+def _scoped(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def call(x: Any) -> Any:
+        with install.in_force(Rules({"Neg": _sevenfold})):
+            return function(x)
+
+    return call
+
+
+def _gradient(function: Callable[[Any], Any], x: Any) -> Any:
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = function(x)
+    return tape.gradient(y, x)
+
+
+def _eager_cases() -> Iterator[tuple[str, float, Callable[[], float]]]:
+    def measure(function: Callable[[Any], Any]) -> Callable[[], float]:
+        return lambda: float(_gradient(function, tf.constant(1.0)))
+
+    traced = tf.function(_negate, autograph=False)
+    taped = tf.function(lambda x: _gradient(_negate, x), autograph=False)
+    yield "an eager tape", 7.0, measure(_scoped(_negate))
+    yield "a tf.function", 7.0, measure(_scoped(traced))
+    yield "a tf.function after the scope", -1.0, measure(traced)
+    yield "a concrete function", 7.0, measure(_scoped(lambda x: traced.get_concrete_function(x)(x)))
+    yield "a tape in a tf.function", 7.0, lambda: float(_scoped(taped)(tf.constant(1.0)))
+    yield "tf.recompute_grad", 7.0, measure(_scoped(tf.recompute_grad(_negate)))
+    yield "a graph", 7.0, _in_graph
+
+
+def _in_graph() -> float:
+    """Without a session: the rule's gradient is a product with a constant, and the op's own is not."""
+    with tf.Graph().as_default():
+        x = tf.constant(1.0)
+        (gradient,) = tf.gradients(_scoped(_negate)(x), x)
+        return float(tf.get_static_value(gradient.op.inputs[0])) if gradient.op.type == "Mul" else -1.0
