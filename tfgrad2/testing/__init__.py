@@ -1,5 +1,7 @@
 """Tools for testing gradients, in one mode or in all of them."""
 
+from tfgrad2.testing.gradient_check import check_gradient
+from tfgrad2.testing.mode_check import check_modes
 from tfgrad2.testing.modes import MODES, run
 
-__all__ = ["MODES", "run"]
+__all__ = ["MODES", "check_gradient", "check_modes", "run"]

@@ -1,0 +1,166 @@
+"""`check_gradient`: is a gradient the derivative of its function?"""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import replace
+from typing import Any, Callable
+
+import numpy as np
+
+from tfgrad2.errors import ContractError
+from tfgrad2.numeric.layout import Array, epsilon
+from tfgrad2.numeric.options import is_integer
+from tfgrad2.testing import diagnosis, programs
+from tfgrad2.testing.comparison import Comparison, Target, norm
+from tfgrad2.testing.slopes import measure, sharpen
+from tfgrad2.testing.subject import Subject
+
+
+def check_gradient(
+    fn: Callable[..., Any], *inputs: Any, order: int = 1, rtol: float | None = None, atol: float | None = None
+) -> None:
+    """Compare the gradient of `fn` with finite differences along random directions.
+
+    It calls `fn` about 60 times per input array, whatever the size, and more only to locate a fault.
+    The directions are the same in every run.
+
+    >>> tfgrad2.testing.check_gradient(tf.sin, np.array([0.5, 2.0]), order=2)
+    >>> tfgrad2.testing.check_gradient(lambda x: x * tf.stop_gradient(x), np.array([3.0]))
+    Traceback (most recent call last):
+    AssertionError: The gradient of inputs[0] is wrong. ...
+    Hint: it is the right gradient times a factor of 0.5.
+
+    Args:
+        fn: Any repeatable function of tensors. It runs eagerly, or else in the default graph.
+        *inputs: Arrays, numbers, eager tensors or variables, or structures of them. A variable is moved
+            in place and then restored, so a layer's weights can be checked.
+        order: Also check the gradient's own gradient, up to this order.
+        rtol: The relative error allowed in an element of the gradient: by default 1e-5 in float64,
+            1e-2 in float32 and 0.1 in half precision.
+        atol: The absolute error allowed on top. By default, a tenth of `rtol` times a typical element.
+
+    Raises:
+        AssertionError: The gradient is wrong, or rounding makes it impossible to tell.
+    """
+    __tracebackhide__ = True
+    if not is_integer(order) or order < 1:
+        raise ContractError(f"check_gradient: order= must be an integer from 1 up, but is {order!r}.")
+    for keyword, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < np.inf):
+            raise ContractError(f"check_gradient: {keyword}= must be a number from 0 up, but is {value!r}.")
+
+    function, leaves, names = programs.flat(fn, inputs)
+    output_names = None
+    random = np.random.RandomState(0)
+    for level in range(1, order + 1):
+        # Steps leave the domain on purpose, and what comes back is then NaN.
+        with programs.prepared(function, leaves) as program, np.errstate(all="ignore"):
+            subject = Subject(program, names, output_names)
+            complaint = _examine(subject, random, rtol, atol)
+        if not complaint and level == 1 and len(subject.missing) == len(subject.inputs.slots):
+            complaint = "Every gradient is None, so there is nothing to check. Does fn use its arguments?"
+        if complaint:
+            raise AssertionError(complaint if level == 1 else f"At order {level}: {complaint}")
+        # The next order checks the gradient as a function of the inputs and of dy.
+        function = programs.derivative(function, len(leaves))
+        leaves = leaves + subject.outputs.unpack(_draw(random, subject.outputs.size))
+        names = names + [f"dy({slot.name})" for slot in subject.outputs.slots]
+        output_names = [f"gradient({slot.name})" for slot in subject.inputs.slots]
+
+
+def _examine(subject: Subject, random: Any, rtol: float | None, atol: float | None) -> str | None:
+    """What is wrong, if anything. A definite fault in one input comes before a doubt about another."""
+    for place in np.flatnonzero(~np.isfinite(subject.y))[:1]:
+        return f"Cannot tell: {subject.outputs.describe(place)} is {subject.y[place]}, which has no slope."
+    coarsest = max(epsilon(slot.dtype) for slot in subject.outputs.slots)
+    if norm(subject.value(subject.x) - subject.y) > np.sqrt(coarsest) * norm(subject.y):
+        return "Cannot tell: fn gives other outputs each time. Fix its seeds, and build layers outside it."
+
+    # Each output gets both signs, since a gradient may be right for only one.
+    dy = _draw(random, subject.outputs.size)
+    dys = [subject.round(each) for each in (dy, -dy * random.uniform(0.6, 1.0, dy.size))]
+    gradients = [subject.gradient(each) for each in dys]
+    for gradient in gradients:
+        for place in np.flatnonzero(~np.isfinite(gradient))[:1]:
+            return (
+                f"The gradient of {subject.inputs.describe(place)}, at {subject.x[place]:g}, is "
+                f"{'NaN' if np.isnan(gradient[place]) else gradient[place]}, though the outputs are finite."
+            )
+
+    doubts = []
+    for slot in subject.inputs.slots:
+        eps = max(epsilon(slot.dtype), coarsest)
+        default = 1e-5 if eps < 1e-10 else 1e-2 if eps < 1e-5 else 1e-1
+        target = Target(subject, slot, eps, default if rtol is None else rtol, atol)
+        if slot.span.start == slot.span.stop:
+            continue
+        trials = []
+        for turn, direction in enumerate(_directions(target, gradients[0], random)):
+            slopes = measure(subject, direction, eps)
+            trials.append(Comparison(target, dys[turn % 2], gradients[turn % 2], direction, slopes))
+            fault = _fault(trials[-1]) or _fault(_balanced(trials[-1]))
+            if fault:
+                return fault
+        if any(trial.is_conclusive() for trial in trials):
+            continue
+        last = replace(trials[0], slopes=sharpen(subject, trials[0].direction, trials[0].slopes))
+        fault = _fault(last)
+        if fault:
+            return fault
+        if not last.is_conclusive():
+            doubts.append(diagnosis.undecided(last))
+    return doubts[0] if doubts else None
+
+
+def _draw(random: Any, size: int) -> Array:
+    """Random signs, and sizes that are neither 1 nor near 0, either of which would hide a fault."""
+    return random.choice([-1.0, 1.0], size) * random.uniform(0.5, 0.95, size)
+
+
+def _directions(target: Target, gradient: Array, random: Any) -> Array:
+    span = target.slot.span
+    size = np.abs(target.subject.x[span])
+    size[~np.isfinite(size)] = 1.0
+    directions = np.zeros((3, gradient.size))
+    directions[:, span] = [_draw(random, size.size) * np.maximum(size, 1.0) for _ in directions]
+    # The first climbs in every element, so that an error which they share adds up.
+    directions[0] = np.where(gradient == 0, directions[0], np.copysign(directions[0], gradient))
+    # The last is in proportion to the input, whose own scale may be far below 1.
+    directions[2, span] *= np.where(size > 0, np.minimum(size, 1.0), 1.0)
+    return directions
+
+
+def _balanced(trial: Comparison) -> Comparison:
+    """The same trial with steep and noisy outputs weighed down, so that they cannot drown the others."""
+    subject = trial.target.subject
+    sizes = np.abs(trial.slopes.value) + trial.slopes.error / max(trial.target.rtol, trial.target.epsilon)
+    groups = [sizes[slot.span] for slot in subject.outputs.slots]
+    groups = [np.sort(group[(group > 0) & np.isfinite(group)]) for group in groups]
+    level = min((group[group.size // 4] for group in groups if group.size), default=1.0)
+    dy = subject.round(trial.dy * level / np.maximum(sizes, level))
+    return trial if np.array_equal(dy, trial.dy) else replace(trial, dy=dy, gradient=subject.gradient(dy))
+
+
+def _fault(trial: Comparison) -> str | None:
+    if not trial.is_suspect():
+        return None
+    place = trial.worst_place()
+    single = trial.along([place])
+    if (trial.is_wrong_at(place, single) or trial.is_wrong()) and not _misled(single, place):
+        return diagnosis.wrong(trial, place, single)
+    return None
+
+
+def _misled(single: Comparison, place: int) -> bool:
+    """Whether the steps were of the wrong scale for a small input, and the other scale clears the gradient.
+
+    All may jump over the pole of `1 / x` at 1e-9, or all be rounded away by `log(1 + x)`.
+    """
+    size, length = abs(single.target.subject.x[place]), abs(single.direction[place])
+    if not 0 < size < 0.25:
+        return False
+    scale = (size if length > size else 1.0) / length
+    other = single.along([place], scale)
+    contradicts = abs(other.numeric - scale * single.numeric) > other.error + scale * single.error
+    return contradicts and other.error < 0.1 * abs(other.numeric) and not other.is_wrong()
