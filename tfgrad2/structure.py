@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import numbers
 from collections.abc import Mapping
+from copy import copy as shallow_copy
 from typing import Any, Callable, Iterable, Iterator
 
 import numpy as np
@@ -74,6 +75,20 @@ def unflatten(template: Any, leaves: Iterable[Any], leaf: IsLeaf = is_leaf) -> A
     return map_leaves(lambda _: next(remaining), template, leaf)
 
 
+def lists_as_tuples(tree: Any) -> Any:
+    if is_leaf(tree):
+        return tree
+    items = [lists_as_tuples(child) for child in children(tree)]
+    return tuple(items) if isinstance(tree, list) else rebuild(tree, items)
+
+
+def same_keys(a: Any, b: Any) -> bool:
+    """Whether both are sequences of one length, or both dicts with the same keys in any order."""
+    if isinstance(a, (tuple, list)):
+        return isinstance(b, (tuple, list)) and len(a) == len(b)
+    return isinstance(a, Mapping) and isinstance(b, Mapping) and set(a) == set(b)
+
+
 def paths(tree: Any, prefix: str = "", leaf: IsLeaf = is_leaf) -> Iterator[str]:
     """How a message names each leaf: `prefix`, then subscripts such as `[0]['w']`."""
     if leaf(tree):
@@ -93,3 +108,15 @@ def describe(tree: Any) -> str:
     if isinstance(tree, tuple):
         return f"({', '.join(parts)}{',' if len(parts) == 1 else ''})"
     return "{" + ", ".join(f"{key!r}: {part}" for key, part in zip(tree, parts)) + "}"
+
+
+def copy(tree: Any, function: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """A copy of every list, tuple, dict and set in `tree`, each of its own type, with `function` on the rest."""
+    if isinstance(tree, (list, dict)):
+        result = shallow_copy(tree)
+        for key in keys(tree):
+            result[key] = copy(tree[key], function)
+        return result
+    if type(tree) is tuple or (isinstance(tree, tuple) and hasattr(tree, "_make")):
+        return rebuild(tree, [copy(item, function) for item in tree])
+    return shallow_copy(tree) if isinstance(tree, (set, bytearray)) else function(tree)

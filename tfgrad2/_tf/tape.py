@@ -2,11 +2,56 @@
 
 from __future__ import annotations
 
+from typing import Any, Sequence
+
+import tensorflow as tf
+from tensorflow.python.eager import tape as _tape
+
 try:
     from tensorflow.python.eager import record as _record
 except ImportError:  # Before 2.13 these live beside the tape.
-    from tensorflow.python.eager import tape as _record
+    _record = _tape
+
+try:
+    from tensorflow.python.eager.forwardprop_util import pack_tangents as _pack_tangents
+except ImportError:  # Forward mode is public from 2.1.
+    _pack_tangents = None
 
 record_operation = _record.record_operation
 could_possibly_record = _record.could_possibly_record
 stop_recording = _record.stop_recording
+
+_should_record = getattr(_record, "should_record_backprop", None) or _record.should_record  # Renamed in 2.1.
+
+
+def have_tangents(tensors: Sequence[Any]) -> bool:
+    """Whether a forward accumulator holds a tangent for any of the tensors."""
+    return _pack_tangents is not None and could_possibly_record() and bool(_pack_tangents(list(tensors))[1])
+
+
+def are_watched(tensors: Sequence[Any]) -> bool:
+    """Whether a tape or a forward accumulator would record an op on the tensors."""
+    return could_possibly_record() and (bool(_should_record(list(tensors))) or have_tangents(tensors))
+
+
+def detached(tensor: Any) -> Any:
+    """A new eager tensor of the same value that nothing watches. Old versions record `tf.stop_gradient`."""
+    with stop_recording():
+        return tf.identity(tensor)
+
+
+class TrainableReads:
+    """A context that notes the trainable resource variables that are read in it.
+
+    It is a bare tape, since a `VariableWatcher` misses the reads of a `tf.function` when no tape is open.
+    """
+
+    __slots__ = ("_tape", "variables")
+
+    def __enter__(self) -> TrainableReads:
+        self._tape = _tape.push_new_tape(persistent=False, watch_accessed_variables=True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _tape.pop_tape(self._tape)
+        self.variables = self._tape.watched_variables()

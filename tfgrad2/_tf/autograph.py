@@ -1,0 +1,30 @@
+"""What `tf.function` does to the Python callables that it meets."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def unconverted(callable_or_class: T) -> T:
+    """Keep AutoGraph from rewriting a function, or a class's instances, and all that they call.
+
+    `do_not_convert` sets the same mark, but by way of a wrapper, which a callable object cannot have.
+    """
+    marked: Any = callable_or_class
+    marked.autograph_info__ = None
+    return callable_or_class
+
+
+def called_by_tf_function() -> bool:
+    """Whether the running tfgrad2 call is itself the function being traced, as in `tf.function(op)`."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(("tfgrad2.", "tensorflow")):
+        if frame.f_code.co_name == "func_graph_from_py_func":
+            return True
+        if frame.f_code.co_filename != frame.f_globals.get("__file__"):
+            break  # Code that AutoGraph has generated.
+        frame = frame.f_back
+    return False

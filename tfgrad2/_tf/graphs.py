@@ -1,0 +1,120 @@
+"""Questions about the graph that is being built, and notes left on it."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Sequence
+
+import tensorflow as tf
+from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.ops import control_flow_util, gradients_util
+from tensorflow.python.ops import control_flow_v2_func_graphs as bodies
+
+try:
+    from tensorflow.python.saved_model.save_context import in_save_context as _in_save_context
+except ImportError:  # Before 2.3, saving does not trace functions anew.
+    _in_save_context = None
+
+_BODIES = (bodies.CondBranchFuncGraph, bodies.WhileBodyFuncGraph, bodies.WhileCondFuncGraph)
+_SOURCES = frozenset({"Placeholder", "ReadVariableOp", "VariableV2"})
+
+current = tf.compat.v1.get_default_graph
+
+
+def enclosing(graph: Any) -> Iterator[Any]:
+    """A graph, and then each graph around it."""
+    while graph is not None:
+        yield graph
+        graph = getattr(graph, "outer_graph", None)
+
+
+def in_v1_graph() -> bool:
+    """Whether ops go to a plain graph, or to a `cond` or `while_loop` body of one."""
+    if tf.executing_eagerly():
+        return False
+    graph = next(graph for graph in enclosing(current()) if not isinstance(graph, _BODIES))
+    return not isinstance(graph, func_graph.FuncGraph)
+
+
+def in_defun() -> bool:
+    """Whether this is the body of a TF1 `function.Defun`, which C++ differentiates by op type alone."""
+    return any(g.building_function and not isinstance(g, func_graph.FuncGraph) for g in enclosing(current()))
+
+
+def in_xla() -> bool:
+    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(current())
+
+
+def traced_for_saving() -> bool | None:
+    """Whether this trace is for a SavedModel alone; None on versions that save ordinary traces."""
+    return None if _in_save_context is None else _in_save_context()
+
+
+def refuse_saving(reason: str) -> None:
+    # A function passes the mark on to its callers, but a cond or while_loop body does not.
+    for graph in enclosing(current()):
+        if isinstance(graph, func_graph.FuncGraph):
+            graph.mark_as_unsaveable(reason)
+        if not isinstance(graph, _BODIES):
+            return
+
+
+def keep_alive(value: Any) -> None:
+    """Hold `value` for as long as the ops that are being built can run.
+
+    An outer graph can outlive the Python object of an inner one, so each holds it. The graph around an eager
+    program is left out, since it never dies, except for `tf.data`, whose iterators outlive their functions.
+    """
+    graphs = list(enclosing(current()))
+    if len(graphs) > 1 and ops.executing_eagerly_outside_functions():
+        if not any(getattr(graph, "name", "").startswith("Dataset_") for graph in graphs):
+            graphs.pop()
+    for graph in graphs:
+        if not hasattr(graph, "_tfgrad2_alive"):
+            graph._tfgrad2_alive = []
+        graph._tfgrad2_alive.append(value)
+
+
+def walk_back(tensors: Sequence[Any], since: int, stops: Sequence[Any], every_op: bool = False) -> list[Any]:
+    """Where the ops built after `graph.version` was `since` meet the rest, on the way back from `tensors`.
+
+    That is at older tensors, at what the graph has captured, and at reads of variables. The way ends at
+    `stops`, and at `tf.stop_gradient` unless `every_op` is set.
+    """
+    seen = {id(tensor) for tensor in stops}
+    pending, found, captures = list(tensors), [], None
+    while pending:
+        tensor = pending.pop()
+        if id(tensor) in seen:
+            continue
+        seen.add(id(tensor))
+        op = tensor.op
+        if op.type == "Const" and captures is None:
+            captures = {id(t) for t in getattr(op.graph, "internal_captures", ())}
+        if op._id <= since or op.type in _SOURCES or id(tensor) in (captures or ()):
+            found.append(tensor)
+        elif every_op or op.type != "StopGradient":
+            pending.extend(op.inputs)
+    return found
+
+
+def trainable_ref_variables(tensors: Sequence[Any]) -> list[Any]:
+    """The TF1 reference variables, which no tape notices, that the tensors are the values of."""
+    sources = [t.op.inputs[0].op if t.op.type == "Identity" else t.op for t in tensors]
+    names = {op.outputs[0].name for op in sources if op.type == "VariableV2"}
+    return [v for v in tf.compat.v1.trainable_variables() if v.name in names] if names else []
+
+
+def gradients(ys: Sequence[Any], xs: Sequence[Any], dys: Sequence[Any], stops: Sequence[Any]) -> list[Any]:
+    """`tf.gradients`, also from within the backward function of the graph that holds `ys`."""
+    return gradients_util._GradientsHelper(
+        list(ys), list(xs), list(dys), stop_gradients=list(stops), src_graph=ys[0].graph
+    )
+
+
+def mark_stored_gradient() -> None:
+    current()._tfgrad2_stored_gradient = True
+
+
+def in_stored_gradient() -> bool:
+    """Whether this is a gradient function for a SavedModel, inside which no custom gradient is stored."""
+    return any(hasattr(graph, "_tfgrad2_stored_gradient") for graph in enclosing(current()))

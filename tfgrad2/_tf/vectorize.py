@@ -1,0 +1,93 @@
+"""Hooks into pfor, the rewriter behind `tf.vectorized_map`, `jacobian` and `batch_jacobian`.
+
+Stock pfor runs a callback in a `while_loop`, or fails on it (1.15, 2.0), and drops a custom gradient.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Callable, List, NamedTuple, Sequence
+
+import tensorflow as tf
+from tensorflow.python.ops.parallel_for import control_flow_ops, pfor
+
+from tfgrad2._tf import graphs
+from tfgrad2._tf.autograph import unconverted
+
+
+class Batch(NamedTuple):
+    """The inputs of one op for all iterations: a stacked tensor has a first axis of length `size`."""
+
+    tensors: list[Any]
+    stacked: list[bool]
+    size: Any
+    loop_ops: Any  # The ops of one iteration, which are only a pattern and must never run.
+
+
+#: From a batch to an op's outputs, and whether they are stacked.
+Converter = Callable[[Batch], "tuple[List[Any], bool]"]
+
+
+def _convert(converter: Converter, given: Any) -> list[Any]:
+    tensors, stacked = [i.t for i in given.inputs], [i.is_stacked for i in given.inputs]
+    size = tf.get_static_value(given.pfor.loop_len_vector)
+    size = given.pfor.loop_len_vector[0] if size is None else int(size[0])
+    outputs, are_stacked = converter(Batch(tensors, stacked, size, given.pfor.pfor_ops))
+    passed_on = [pfor.wrap(t, s) for t, s in zip(tensors, stacked)][len(outputs) : len(given.op.outputs)]
+    return [pfor.wrap(output, are_stacked) for output in outputs] + passed_on
+
+
+def convert_op(op: Any, converter: Converter) -> None:
+    """Vectorise one op with `converter`."""
+    op.pfor_converter = lambda given: _convert(converter, given)
+
+
+_installing = threading.Lock()
+_installed = False
+
+
+def convert_identities(find: Callable[[Any], Converter | None]) -> None:
+    """From now on, vectorise each `IdentityN` for which `find` has a converter; others as before.
+
+    This goes by op type, since the body of a `cond` or a loop may be rebuilt from its serialised form.
+    """
+    global _installed
+    with _installing:
+        if _installed:
+            return
+        _installed = True
+        stock, is_stateful = pfor._pfor_converter_registry["IdentityN"], pfor._is_stateful_pfor_op
+
+        def convert(given: Any) -> Any:
+            converter = find(given.op)
+            return stock(given) if converter is None else _convert(converter, given)
+
+        # pfor asks no converter about a stateless op without a stacked input. It copies it, and tapes then
+        # use the stock gradient.
+        def needs_converter(op: Any) -> bool:
+            return is_stateful(op) or (getattr(op, "type", None) == "IdentityN" and find(op) is not None)
+
+        pfor._pfor_converter_registry["IdentityN"], pfor._is_stateful_pfor_op = convert, needs_converter
+
+
+def map_stacked(function: Callable[[list[Any]], Any], tensors: Sequence[Any], stacked: Sequence[bool]) -> Any:
+    """Apply `function` to each row of the stacked tensors, vectorised, and stack what it returns.
+
+    Unlike `tf.vectorized_map`, this hands the tensors on without a copy, which saved objects rely on.
+    """
+    first = tensors[list(stacked).index(True)]
+    size = tf.compat.dimension_value(first.shape[0]) if first.shape.rank else None
+
+    @unconverted
+    def row(i: Any) -> Any:
+        return function([tf.gather(t, i) if s else t for t, s in zip(tensors, stacked)])
+
+    return control_flow_ops.pfor(row, tf.shape(first)[0] if size is None else size)
+
+
+def reads_iteration(batch: Batch, results: Sequence[Any], since: int, stops: Sequence[Any]) -> bool:
+    """Whether ops built after `since` use a tensor that pfor has replaced."""
+    outside = {id(inner): outer for outer, inner in getattr(graphs.current(), "captures", ())}
+    sources = [outside.get(id(t), t) for t in graphs.walk_back(results, since, stops, every_op=True)]
+    replaced = {id(op) for op in batch.loop_ops if op.inputs and op.type != "ReadVariableOp"}
+    return any(id(getattr(tensor, "op", None)) in replaced for tensor in sources)

@@ -1,0 +1,195 @@
+"""`with_gradient`: check the arguments, work out the outputs, run the forward, and attach the gradient."""
+
+from __future__ import annotations
+
+import functools
+import types
+from dataclasses import replace
+from typing import Any, Callable, overload
+
+import tensorflow as tf
+
+from tfgrad2 import arguments, options, routes, structure
+from tfgrad2._tf import graphs, tape
+from tfgrad2._tf.autograph import unconverted
+from tfgrad2._tf.hooks.state import suspended
+from tfgrad2.boundary.batches import Map
+from tfgrad2.call import Call, Definition
+from tfgrad2.errors import ContractError, UnsupportedError
+from tfgrad2.export import stored
+from tfgrad2.language import is_tf_fn, unmarked
+from tfgrad2.routes.link import is_differentiable
+from tfgrad2.run import backward, callback, conform, examples, numpy_forward, tensor_code
+from tfgrad2.shapes.dims import Spec
+from tfgrad2.wrapper import Wrapper, portable
+
+Function = Callable[..., Any]
+
+
+@overload
+def with_gradient(
+    fwd: Function,
+    grad: Function,
+    *,
+    shape: Any = ...,
+    dtype: Any = ...,
+    saves: bool = ...,
+    in_axes: Any = ...,
+    vectorized: bool = ...,
+    jvp: Function | None = ...,
+    stateful: bool = ...,
+    name: str | None = ...,
+    export_name: str | None = ...,
+) -> CustomOp: ...
+
+
+@overload
+def with_gradient(*, grad: Function, **options: Any) -> Callable[[Function], CustomOp]: ...
+
+
+def with_gradient(  # type: ignore[misc]
+    fwd: Function | None = None,
+    grad: Function | None = None,
+    *,
+    shape: Any = None,
+    dtype: Any = None,
+    saves: bool = False,
+    in_axes: Any = None,
+    vectorized: bool = False,
+    jvp: Function | None = None,
+    stateful: bool = True,
+    name: str | None = None,
+    export_name: str | None = None,
+) -> Any:
+    """Make a TensorFlow op from a function and its gradient, with the same numbers in every mode.
+
+    >>> square = tfgrad2.with_gradient(np.square, lambda op, dy: 2 * op.inputs[0] * dy)
+    >>> x = tf.Variable([1.0, 2.0])
+    >>> with tf.GradientTape() as tape:
+    ...     y = square(x)
+    >>> tape.gradient(y, x).numpy().tolist()
+    [2.0, 4.0]
+
+    `@with_gradient(grad=...)` is the decorator form. The op's positional arguments are its inputs, and its
+    keywords are static values. `fwd`, `grad` and `jvp` are NumPy code unless `tf_fn` marks them.
+
+    Args:
+        fwd: `fwd(*inputs, **keywords)` returns the outputs.
+        grad: `grad(op, *dys)` gets an `Op` and one `dy` per output, and returns one gradient per input.
+        shape: The outputs' shapes: a literal, a signature such as "(n)->()", a function of the inputs'
+            shapes, or a helper from `tfgrad2.shapes`. By default, the broadcast shape of the inputs.
+        dtype: The output's dtype, or a tuple or dict for several outputs. By default, that of the floating
+            or complex inputs.
+        saves: Whether `fwd` returns `(outputs, saved)`, where `saved` becomes `op.saved`.
+        in_axes: For code that handles one example: the axis of each input to map over, or None to share it.
+        vectorized: Whether the NumPy code accepts extra leading dimensions, so that one call serves a batch.
+        jvp: `jvp(op, *tangents)` returns one tangent per output, for forward mode.
+        stateful: False lets TensorFlow fold, share, prune and overlap calls.
+        name: A label for graphs and messages. By default, the name of `fwd`.
+        export_name: The name under which SavedModels and Keras files store the op.
+    """
+    if grad is None:
+        raise ContractError(
+            "with_gradient needs grad: write with_gradient(fwd, grad) or @with_gradient(grad=grad)."
+        )
+    given = {"shape": shape, "dtype": dtype, "saves": saves, "in_axes": in_axes, "vectorized": vectorized}
+    given.update(jvp=jvp, stateful=stateful, name=name, export_name=export_name)
+    return functools.partial(CustomOp, grad=grad, given=given) if fwd is None else CustomOp(fwd, grad, given)
+
+
+@unconverted
+class CustomOp(Wrapper):
+    """What `with_gradient` returns: a function of tensors, with the name, docstring and signature of `fwd`."""
+
+    def __init__(
+        self, fwd: Function, grad: Function, given: dict[str, Any], identity: str | None = None
+    ) -> None:
+        definition = options.define(fwd, grad, given)
+        super().__init__(unmarked(fwd))
+        vars(self).setdefault("__name__", definition.name)
+        self._definition = definition if identity is None else replace(definition, identity=identity)
+        self._given = given
+        self._owner: type | None = None
+        parameters = definition.signature.parameters if definition.signature else ()
+        self._takes_self = next(iter(parameters), None) in ("self", "cls")
+        if definition.export_name is not None:
+            stored.serve(self, self._definition, definition.export_name)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        is_method = bool(args) and (self._takes_self or (self._owner and isinstance(args[0], self._owner)))
+        bound, args = (args[:1], args[1:]) if is_method else ((), args)
+        args, keywords = arguments.restore_keywords(self._definition, len(bound), args, keywords)
+        return _apply(self._definition, bound, keywords, *args)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._owner = owner
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
+        return types.MethodType(self, instance) if binds else self
+
+    def __reduce__(self) -> Any:
+        definition = self._definition
+        return self._global_name() or (
+            CustomOp,
+            (portable(definition.fwd), definition.grad, self._given, definition.identity),
+        )
+
+    def __repr__(self) -> str:
+        return f"<tfgrad2 op {self._definition.name!r}>"
+
+
+def _apply(definition: Definition, bound: tuple[Any, ...], keywords: dict[str, Any], *args: Any) -> Any:
+    name = definition.name
+    arguments.check_binding(definition, len(bound) + len(args), keywords)
+    keywords = arguments.capture_keywords(name, keywords)
+    leaves = structure.flatten(args, structure.is_input_leaf)
+    with arguments.graph_of(leaves), suspended():
+        xs, dtypes = arguments.to_tensors(name, args, leaves)
+
+        def describe(specs: Any) -> Call:
+            return Call(
+                definition, bound, keywords, structure.unflatten(args, specs, structure.is_input_leaf)
+            )
+
+        call = describe(map(conform.spec, xs))
+        if definition.in_axes is None:
+            return _link(call, xs, dtypes, None)
+        axes = examples.axes_of(name, definition.in_axes, call.inputs)
+        if not all(map(definition.is_callback, definition.roles)):
+            return examples.map_over(
+                name, lambda row: _link(describe(map(conform.spec, row)), row, dtypes, None), xs, axes
+            )
+        specs = structure.flatten(call.inputs)
+        shapes = Map(axes, ()).example_shapes([spec.shape for spec in specs], name)[1]
+        return _link(
+            describe(Spec(shape, spec.dtype) for shape, spec in zip(shapes, specs)), xs, dtypes, axes
+        )
+
+
+def _link(call: Call, xs: list[Any], dtypes: list[Any], axes: tuple[int | None, ...] | None) -> Any:
+    """Run the forward, and give its outputs their gradient."""
+    definition, eager = call.definition, tf.executing_eagerly()
+    if is_tf_fn(definition.fwd):
+        call, xs, ys, saved, closed = tensor_code.forward(call, xs)
+    else:
+        call = numpy_forward.declare(call, dtypes)
+        found = callback.run(backward.kernel(call, "fwd", axes), xs)
+        ys, saved, closed = (found[:-1], found[-1:], []) if definition.saves else (found, [], [])
+    if not eager and definition.has_callback:
+        stored.check_saveable(call)
+    if any(map(is_differentiable, ys)) and any(map(is_differentiable, xs)):
+        boxes, saved = (saved, []) if eager and definition.saves_object else ([], saved)
+        rerun = functools.partial(
+            _apply,
+            replace(definition, in_axes=None) if definition.in_axes is not None else definition,
+            call.bound,
+            call.keywords,
+        )
+        pullback = backward.Pullback(call, axes, boxes, graphs.in_xla(), rerun)
+        ys = routes.attach(call.name, ys, xs + saved, pullback, closed)
+        if tape.have_tangents(xs) and not tape.have_tangents(ys):
+            raise UnsupportedError(
+                f"{call.name}: grad does not depend on dy in a way that forward mode can follow. Pass jvp=."
+            )
+    return structure.unflatten(call.outputs, ys)

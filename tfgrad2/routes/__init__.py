@@ -1,0 +1,37 @@
+"""The two ways to give tensors a gradient. One is chosen at each call."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import tensorflow as tf
+from typing_extensions import Literal
+
+from tfgrad2._tf import graphs
+from tfgrad2.errors import UnsupportedError
+from tfgrad2.routes import v1, v2
+from tfgrad2.routes.link import Backward
+
+
+def current_route() -> Literal["v1", "v2"]:
+    """The route that an op called here would take: "v1" in a `tf.compat.v1` graph, else "v2".
+
+    >>> with tf.Graph().as_default():
+    ...     tfgrad2.current_route()
+    'v1'
+    """
+    return "v1" if graphs.in_v1_graph() else "v2"
+
+
+def attach(
+    label: str, outputs: Sequence[Any], inputs: Sequence[Any], backward: Backward, closed: Sequence[Any] = ()
+) -> list[Any]:
+    """Return `outputs` as tensors whose gradient for `inputs` is `backward`.
+
+    Eager outputs must be new tensors that no tape has recorded. `closed` lists the other graph tensors that
+    the outputs depend on, which keep TensorFlow's own gradient.
+    """
+    if not tf.executing_eagerly() and graphs.in_defun():
+        raise UnsupportedError(f"{label}: function.Defun ignores custom gradients. Use tf.function instead.")
+    route = v1 if graphs.in_v1_graph() else v2
+    return route.attach(label, list(outputs), list(inputs), backward, list(closed))

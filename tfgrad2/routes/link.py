@@ -1,0 +1,139 @@
+"""A link: an `IdentityN` over a forward's outputs and inputs, whose gradient is ours. Both routes make one."""
+
+from __future__ import annotations
+
+import functools
+import re
+import uuid
+from typing import Any, Callable, List, Sequence
+
+import tensorflow as tf
+
+from tfgrad2._tf import graphs, registry, tape, vectorize
+from tfgrad2._tf.hooks.state import suspended
+from tfgrad2.errors import ContractError, UnsupportedError
+
+#: `backward(inputs, outputs, dys)` gives one gradient, or None, per input. It takes its tensors from its
+#: arguments, since they may belong to a copy of the graph. A `dy` may be None or `tf.IndexedSlices`.
+Backward = Callable[[List[Any], List[Any], List[Any]], List[Any]]
+
+
+def is_differentiable(tensor: Any) -> bool:
+    return tensor.dtype.is_floating or tensor.dtype.is_complex
+
+
+@functools.lru_cache(maxsize=1024)
+def node_name(label: str) -> str:
+    """A label in the characters that the name of an op may have."""
+    return re.sub(r"[^A-Za-z0-9_.]+", "_", label).strip("_.") or "op"
+
+
+class Link:
+    """The gradient of one link, as `tf.RegisterGradient` takes it.
+
+    The op's inputs are the raw outputs, the inputs, and the tensors that the forward closed over. Those last
+    keep TensorFlow's own gradient through the forward.
+    """
+
+    def __init__(self, label: str, backward: Backward, outputs: int, inputs: int) -> None:
+        self.label, self.backward, self.outputs, self.inputs = label, backward, outputs, inputs
+        # Unique across processes, so that a stored graph never finds another op's gradient. TensorFlow shows
+        # the name when it has no entry for it.
+        self.name = f"CustomGradient of the tfgrad2 op {label!r}, from another graph ({uuid.uuid4().hex})"
+        self._operands: list[Any] = []
+        self._results: list[Any] = []
+
+    def adopt(self, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        """Take over the op that made `results` from `operands`, and return its linked outputs."""
+        self._operands, self._results = list(operands), list(results[: self.outputs])
+        registry.register(self.name, self)
+        vectorize.convert_identities(_find_converter)
+        return list(self._results)
+
+    def __call__(self, op: Any, *dys: Any) -> list[Any]:
+        if op is not None:
+            return self._gradients(list(op.inputs), op.outputs[: self.outputs], list(dys[: self.outputs]))
+        # No op is given when the gradient is traced for a SavedModel. Once loaded, it gets zeros of size 1
+        # along the unknown dimensions of an unused output.
+        graphs.mark_stored_gradient()
+        pairs = zip(self._results, dys)
+        return self.taped(
+            *(tf.broadcast_to(dy, tf.shape(y)) if is_differentiable(y) else None for y, dy in pairs)
+        )
+
+    def taped(self, *dys: Any) -> list[Any]:
+        return self._gradients(self._operands, self._results, list(dys[: self.outputs]))
+
+    def _gradients(self, operands: list[Any], outputs: list[Any], dys: list[Any]) -> list[Any]:
+        if all(dy is None for dy in dys):
+            return [None] * len(operands)
+        end = self.outputs + self.inputs
+        with suspended():
+            gradients = list(self.backward(operands[self.outputs : end], outputs, dys))
+            if len(operands) > end:
+                gradients += self._closed_over(operands[: self.outputs], operands[end:], dys, operands)
+        return [None] * self.outputs + gradients
+
+    def _closed_over(
+        self, raw: list[Any], closed: list[Any], dys: list[Any], operands: list[Any]
+    ) -> list[Any]:
+        ys, seeds = zip(*((y, dy) for y, dy in zip(raw, dys) if dy is not None and is_differentiable(y)))
+        try:
+            return graphs.gradients(ys, closed, seeds, stops=operands[self.outputs :])
+        except LookupError as error:
+            raise ContractError(
+                f"{self.label}: fwd closes over a tensor, whose gradient would have to pass an op that has none. "
+                "Pass that tensor as a positional argument, or wrap it in tf.stop_gradient inside fwd."
+            ) from error
+
+
+def tag(link: Link, operands: Sequence[Any]) -> list[Any]:
+    """Build a link with `gradient_override_map`, and record it for the tapes, which ignore that map."""
+    with graphs.current().gradient_override_map({"IdentityN": link.name}), tape.stop_recording():
+        results = tf.identity_n(list(operands), name=node_name(link.label))
+    outputs = link.adopt(operands, results)
+    tape.record_operation(link.label, outputs, list(operands), link.taped)
+    return outputs
+
+
+def _find_converter(op: Any) -> vectorize.Converter | None:
+    link = registry.registered(op)
+    return functools.partial(_vectorized, link) if isinstance(link, Link) else None
+
+
+def _vectorized(link: Link, batch: vectorize.Batch) -> tuple[list[Any], bool]:
+    """The link of a whole batch, whose gradient is the vectorised gradient of one example."""
+    count, end = link.outputs, link.outputs + link.inputs
+    if not any(batch.stacked):
+        return tag(Link(link.label, link.backward, count, link.inputs), batch.tensors), False
+    stacked = batch.stacked[count:end]
+
+    def backward(inputs: list[Any], outputs: list[Any], dys: list[Any]) -> list[Any]:
+        seeds = [tf.convert_to_tensor(dy) for dy in dys if dy is not None]
+        present: list[bool] = []
+
+        def example(row: list[Any]) -> list[Any]:
+            since, rest = graphs.current().version, iter(row[end:])
+            example_dys = [None if dy is None else next(rest) for dy in dys]
+            found = link.backward(row[: link.inputs], row[link.inputs : end], example_dys)
+            present[:] = [g is not None for g in found]
+            found = [tf.convert_to_tensor(g) for g in found if g is not None]
+            if vectorize.reads_iteration(batch, found, since, row):
+                raise UnsupportedError(
+                    f"{link.label}: under tf.vectorized_map, a gradient cannot close over a tensor of the mapped "
+                    "function. Pass that tensor to the op as a positional argument."
+                )
+            return found
+
+        flags = stacked + [True] * (count + len(seeds))
+        rows = iter(vectorize.map_stacked(example, inputs + outputs + seeds, flags))
+        gradients = [next(rows) if is_present else None for is_present in present]
+        return [g if g is None or own else tf.reduce_sum(g, 0) for g, own in zip(gradients, stacked)]
+
+    with suspended():
+        raw = [t if s else _repeated(t, batch.size) for t, s in zip(batch.tensors[:count], batch.stacked)]
+        return tag(Link(link.label, backward, count, link.inputs), raw + batch.tensors[count:]), True
+
+
+def _repeated(tensor: Any, times: Any) -> Any:
+    return tf.tile(tensor[None], tf.concat([[times], tf.ones([tf.rank(tensor)], tf.int32)], 0))

@@ -1,0 +1,49 @@
+"""The route of eager code and `tf.function`: `tf.custom_gradient`, with a faster path for eager calls."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import tensorflow as tf
+
+from tfgrad2._tf import registry, tape
+from tfgrad2._tf.hooks.state import suspended
+from tfgrad2.routes.link import Backward, Link
+
+#: Whether eager calls record on the tape directly. `tf.custom_gradient` is the reference and the fallback.
+fast_path = os.environ.get("TFGRAD2_FAST_PATH") != "0"
+
+
+def attach(
+    label: str, outputs: list[Any], inputs: list[Any], backward: Backward, closed: list[Any]
+) -> list[Any]:
+    if tf.executing_eagerly():
+        return _eager(label, outputs, inputs, backward)
+    link = Link(label, backward, len(outputs), len(inputs))
+    operands = outputs + inputs + closed
+
+    def gradient(*dys: Any) -> list[Any]:
+        return link.taped(*dys)[len(outputs) :]
+
+    results = tf.custom_gradient(lambda *_: (outputs, gradient))(*inputs, *closed)
+    # The entry that tf.custom_gradient registers pins the graph for good, is found by number in other
+    # processes, and fails in a while_loop body on 1.15 and 2.0, where the body is copied.
+    registry.rename(results[0].op, link.name)
+    return link.adopt(operands, results)
+
+
+def _eager(label: str, outputs: list[Any], inputs: list[Any], backward: Backward) -> list[Any]:
+    if not tape.could_possibly_record():
+        return outputs
+
+    def gradient(*dys: Any) -> list[Any]:
+        with suspended():
+            return backward(inputs, results, list(dys))
+
+    if fast_path:
+        results = outputs
+        tape.record_operation(label, results, inputs, gradient)
+    else:
+        results = tf.custom_gradient(lambda *_: (outputs, gradient))(*inputs)
+    return list(results)

@@ -1,0 +1,195 @@
+"""The forms that `shape=` takes, each as a rule from the inputs' shapes to the outputs'."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from dataclasses import dataclass
+from typing import Any, Callable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfgrad2 import structure
+from tfgrad2.errors import ContractError
+from tfgrad2.shapes import dims, signature
+from tfgrad2.shapes.dims import Shape, Spec
+from tfgrad2.shapes.signature import Signature
+
+
+class Rule:
+    def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+        """A `Spec`, or a structure of them, from the arguments as structures of `Spec`s."""
+        raise NotImplementedError
+
+    def core_ranks(self, count: int) -> Sequence[int] | None:
+        """For each input tensor, how many last dimensions stay out of broadcasting; None if it has none."""
+        return None
+
+    def check_results(self, shapes: Sequence[Shape]) -> None:
+        """Check what the inferred shapes cannot express."""
+
+
+@dataclass(frozen=True)
+class Literal(Rule):
+    shape: Shape
+
+    def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Spec:
+        return Spec(self.shape)
+
+
+@dataclass(frozen=True)
+class Like(Rule):
+    index: int
+
+    def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Spec:
+        if not -len(inputs) <= self.index < len(inputs):
+            raise ContractError(f"like({self.index}) names an argument beyond the {len(inputs)} of this call")
+        if not isinstance(inputs[self.index], Spec):
+            raise ContractError(
+                f"like({self.index}) needs one tensor, but that argument is "
+                f"{structure.describe(inputs[self.index])}; a function as shape= can pick from it"
+            )
+        return Spec(inputs[self.index].shape)
+
+
+@dataclass(frozen=True)
+class Broadcast(Rule):
+    def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Spec:
+        return Spec(dims.broadcast(_shapes(inputs)))
+
+    def core_ranks(self, count: int) -> Sequence[int]:
+        return (0,) * count
+
+
+@dataclass(frozen=True)
+class Reduce(Broadcast):
+    axes: tuple[int, ...] | None
+    keepdims: bool
+
+    def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Spec:
+        shape = super().infer(inputs, keywords).shape
+        if shape is None:
+            return Spec(() if self.axes is None and not self.keepdims else None)
+        every = range(len(shape))
+        axes = (
+            every if self.axes is None else [dims.checked_axis(a, len(shape), "reduce()") for a in self.axes]
+        )
+        if self.keepdims:
+            return Spec(tuple(1 if axis in axes else shape[axis] for axis in every))
+        return Spec(tuple(shape[axis] for axis in every if axis not in axes))
+
+
+class Unprobed(Spec):
+    """An unknown shape that running `fwd` on dummy inputs may refine."""
+
+
+@dataclass(frozen=True)
+class Probe(Rule):
+    def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Spec:
+        return Unprobed(None)
+
+
+@dataclass(frozen=True)
+class Gufunc(Rule):
+    signature: Signature
+
+    def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+        specs = tuple(map(Spec, self.signature.infer(_shapes(inputs))))
+        return specs[0] if len(specs) == 1 else specs
+
+    def core_ranks(self, count: int) -> Sequence[int]:
+        return [len(core) for core in self.signature.inputs]
+
+    def check_results(self, shapes: Sequence[Shape]) -> None:
+        self.signature.bind(self.signature.outputs, shapes, "output")
+
+
+@dataclass(frozen=True)
+class Function(Rule):
+    function: Callable[..., Any]
+    accepted: frozenset[str] | None  # None if it takes any keyword.
+
+    def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+        shapes = structure.map_leaves(lambda spec: tf.TensorShape(spec.shape), inputs)
+        wanted = {k: v for k, v in keywords.items() if self.accepted is None or k in self.accepted}
+        try:
+            result = self.function(*shapes, **wanted)
+        except (TypeError, ValueError, IndexError) as error:
+            raise ContractError(
+                f"the shape= function raised {type(error).__name__}: {error} (it gets one TensorShape per "
+                "input, in which dimensions may be None, and then the keywords)"
+            ) from error
+        return as_specs(result)
+
+
+@dataclass(frozen=True)
+class Several(Rule):
+    rules: Any
+
+    def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+        return structure.map_leaves(lambda rule: rule.infer(inputs, keywords), self.rules)
+
+    def core_ranks(self, count: int) -> Sequence[int] | None:
+        found = (rule.core_ranks(count) for rule in structure.flatten(self.rules))
+        return next((ranks for ranks in found if ranks is not None), None)
+
+
+def parse(shape: Any) -> Rule:
+    """The rule for a value of `shape=`."""
+    if shape is None:
+        return Broadcast()
+    if isinstance(shape, Rule):
+        return shape
+    if isinstance(shape, str):
+        return Gufunc(signature.parse(shape))
+    if callable(shape):
+        if getattr(shape, "__module__", None) == "tfgrad2.shapes":
+            raise ContractError(f"shape= needs the helper called: write shapes.{shape.__name__}(...)")
+        return Function(shape, _keyword_names(shape))
+    if _is_one_shape(shape):
+        return Literal(as_shape(shape))
+    return Several(structure.map_leaves(parse, shape, _is_one_shape))
+
+
+def as_specs(shapes: Any) -> Any:
+    """A `Spec` for a shape as users write it, or a structure of them for several."""
+    return structure.map_leaves(lambda shape: Spec(as_shape(shape)), shapes, _is_one_shape)
+
+
+def as_shape(value: Any) -> Shape:
+    if value is None:
+        return None
+    if isinstance(value, tf.TensorShape):
+        return None if value.rank is None else tuple(value.as_list())
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, (tuple, list)):
+        sizes = tuple(map(tf.compat.dimension_value, value))
+        if all(size is None or (is_integer(size) and size >= 0) for size in sizes):
+            return tuple(None if size is None else int(size) for size in sizes)
+    raise ContractError(
+        f"{value!r} is not a shape. A shape is a tuple of sizes, such as (3,), with None for an unknown one"
+    )
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_one_shape(value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return all(v is None or isinstance(v, (numbers.Number, tf.compat.v1.Dimension)) for v in value)
+    return structure.is_leaf(value)
+
+
+def _shapes(inputs: tuple[Any, ...]) -> list[Shape]:
+    return [spec.shape for spec in structure.flatten(inputs)]
+
+
+def _keyword_names(function: Callable[..., Any]) -> frozenset[str] | None:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return frozenset()
+    return None if any(p.kind is p.VAR_KEYWORD for p in parameters) else frozenset(p.name for p in parameters)

@@ -1,0 +1,51 @@
+"""Callable objects that stand in for a function, under its name, and still let that function pickle."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from typing import Any, Callable
+
+
+class Wrapper:
+    __wrapped__: Callable[..., Any]
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+
+    def __deepcopy__(self, memo: Any) -> Wrapper:
+        return self  # As for any function.
+
+    @property
+    def _undecorated(self) -> Callable[..., Any]:
+        """A copy of the function, named so that pickle finds it here although a decorator took its name."""
+        if "_copy" not in vars(self):
+            f: Any = self.__wrapped__
+            copy = types.FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, f.__closure__)
+            functools.update_wrapper(copy, f)
+            vars(copy).pop("__wrapped__")
+            vars(copy).update(vars(f))
+            copy.__kwdefaults__ = f.__kwdefaults__
+            copy.__qualname__ = f"{f.__qualname__}._undecorated"
+            vars(self).setdefault("_copy", copy)
+        return vars(self)["_copy"]
+
+    def _global_name(self) -> str | None:
+        """The name to pickle by, if another process can import it."""
+        importable = self.__module__ != "__main__" and _found_under_name(self) is self
+        return vars(self)["__qualname__"] if importable else None
+
+
+def portable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` in a form that both pickle and cloudpickle accept, even where a `Wrapper` has its name."""
+    holder = _found_under_name(function) if isinstance(function, types.FunctionType) else None
+    return holder._undecorated if isinstance(holder, Wrapper) and holder.__wrapped__ is function else function
+
+
+def _found_under_name(function: Any) -> Any:
+    found: Any = sys.modules.get(function.__module__)
+    for part in getattr(function, "__qualname__", "<none>").split("."):
+        found = getattr(found, part, None)
+    return found
