@@ -9,7 +9,7 @@ from typing import Any, Callable, overload
 
 import tensorflow as tf
 
-from tfgrad2 import arguments, options, routes, structure
+from tfgrad2 import arguments, layers, options, routes, structure
 from tfgrad2._tf import graphs, tape
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.hooks.state import suspended
@@ -118,6 +118,8 @@ class CustomOp(Wrapper):
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         is_method = bool(args) and (self._takes_self or (self._owner and isinstance(args[0], self._owner)))
         bound, args = (args[:1], args[1:]) if is_method else ((), args)
+        if layers.has_symbolic(args):
+            return layers.call_as_layer(types.MethodType(self, *bound) if bound else self, args, keywords)
         args, keywords = arguments.restore_keywords(self._definition, len(bound), args, keywords)
         return _apply(self._definition, bound, keywords, *args)
 

@@ -5,14 +5,18 @@ Stock pfor runs a callback in a `while_loop`, or fails on it (1.15, 2.0), and dr
 
 from __future__ import annotations
 
+import importlib
 import threading
 from typing import Any, Callable, List, NamedTuple, Sequence
 
 import tensorflow as tf
-from tensorflow.python.ops.parallel_for import control_flow_ops, pfor
+from tensorflow.python.ops.parallel_for import control_flow_ops
 
 from tfgrad2._tf import graphs
 from tfgrad2._tf.autograph import unconverted
+
+# The package has a function of the same name.
+pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")
 
 
 class Batch(NamedTuple):
