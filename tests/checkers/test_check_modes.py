@@ -108,6 +108,19 @@ def test_leaves_out_the_graph_for_a_closure_over_a_layer():
         )
 
 
+def test_compares_the_gradients_of_closed_over_variables():
+    w = tf.Variable(2.0, name="gain")
+    message, _ = failure(lambda x: x + (w if tf.executing_eagerly() else 2 * w - 2), X, modes=MODES[:3])
+    assert "gradient of closed-over variable 0 (gain:0)" in message
+
+
+def test_a_closure_over_an_eager_tensor_does_not_fail():
+    weights = tf.constant(X)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "check_modes left out")  # Some versions' graphs can read it.
+        check_modes(lambda x: x * weights, X)
+
+
 def test_explains_a_closure_when_the_graph_is_asked_for():
     w = tf.Variable(2.0)
     message, _ = failure(lambda x: w * x, X, modes=MODES)

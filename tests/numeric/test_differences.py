@@ -182,7 +182,6 @@ def test_a_true_elementwise_claim_is_accepted_however_rough_the_function(method,
     "fwd",
     [
         lambda x, a: np.sum(x),
-        lambda x, a: x * a,
         lambda x, a: x - x.mean(),
         lambda x, a: x[::-1],
         lambda x, a: np.cumsum(x, axis=0),
@@ -192,6 +191,16 @@ def test_a_true_elementwise_claim_is_accepted_however_rough_the_function(method,
 def test_a_false_vectorized_claim_is_refused(fwd):
     with raises(ContractError, "box", "drop vectorized=True"):
         backward(finite_difference(vectorized=True), fwd, np.array([1.0, 2.0]), 3.0)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("fwd", [lambda x, a: x * a, lambda x, a: x * a[..., None]])
+def test_stacks_suit_inputs_of_different_ranks(fwd, size):
+    grad = finite_difference(vectorized=True)
+    for _ in range(2):
+        dx, da = backward(grad, fwd, X[:size], 3.0, dy=X[:size])
+        assert_close(dx, 3 * X[:size])
+        assert_close(da, X[:size] @ X[:size])
 
 
 def test_stacks_hold_every_input():

@@ -35,10 +35,9 @@ def _single_slopes(problem: Problem, value: Array, places: range) -> Iterator[fl
         yield float((change * problem.dy).sum() / width[place])
 
 
-def estimate_in_stacks(problem: Problem, options: Options, value: Array, verify: bool) -> Array:
-    if verify:
-        _verify_stacks(problem, value)
-    rows = max(1, _STACK_ELEMENTS // problem.footprint())
+def estimate_in_stacks(problem: Problem, options: Options, value: Array) -> Array:
+    footprint = problem.outputs.size + sum(int(np.prod(shape)) for shape in problem.shapes())
+    rows = max(1, _STACK_ELEMENTS // footprint)
     task = functools.partial(_stacked_slopes, problem, value, rows)
     return np.concatenate(list(dispatch.run(task, -(-problem.inputs.size // rows), problem.name, options)))
 
@@ -57,12 +56,32 @@ def _stacked_slopes(problem: Problem, value: Array, rows: int, stacks: range) ->
         yield (change * problem.dy).sum(axis=-1) / width[places]
 
 
+def verified_rank(problem: Problem, value: Array) -> int:
+    """The `padded_rank` at which `fwd` handles a stack rightly.
+
+    Code such as `a * x` broadcasts its inputs against each other, and needs their ranks to match.
+    """
+    ranks = [len(shape) for shape in problem.shapes()]
+    problem.padded_rank = 0
+    try:
+        _verify_stacks(problem, value)
+    except ContractError as unpadded:
+        if min(ranks) == max(ranks):
+            raise
+        problem.padded_rank = max(ranks)
+        try:
+            _verify_stacks(problem, value)
+        except ContractError:
+            raise unpadded from unpadded.__cause__
+    return problem.padded_rank
+
+
 def _verify_stacks(problem: Problem, value: Array) -> None:
     """A stack must give what single calls give."""
     point = random_point(problem)
     single = problem.probe(point)
     # No input has a dimension of this size, so the rows cannot broadcast against one by accident.
-    rows = next(size for size in itertools.count(2) if size not in problem.dimensions())
+    rows = next(size for size in itertools.count(2) if all(size not in shape for shape in problem.shapes()))
     try:
         stacked = problem.probe(np.stack([point] + [problem.x] * (rows - 1)))
     except ContractError:

@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence
 
+from tfgrad2 import structure
 from tfgrad2.errors import ContractError
 from tfgrad2.numeric import coordinates, elementwise
 from tfgrad2.numeric.layout import Array
@@ -61,25 +62,34 @@ class _FiniteDifference:
     central: bool
     elementwise: bool
     vectorized: bool
-    verified: set[Any] = field(default_factory=set, repr=False)
+    #: The cases whose claim holds, each with the rank to which a stack's inputs are padded.
+    verified: dict[Any, int] = field(default_factory=dict, repr=False)
 
     def __call__(self, op: Op, *dys: Any) -> tuple[Any, ...]:
         problem = Problem(op, dys, self.options, self.central)
         return solve(problem, lambda: self._estimate(op, problem))
 
     def _estimate(self, op: Op, problem: Problem) -> Array:
-        # A claim that holds for one op, or for inputs of one element, says nothing of the next.
-        case = (op.name, *(slot.shape for slot in problem.inputs.slots))
-        verify = (self.elementwise or self.vectorized) and case not in self.verified
+        case = _case(op)
+        rank = self.verified.get(case)
+        verify = (self.elementwise or self.vectorized) and rank is None
         value = problem.value(op) if verify or not self.central else None
         if self.elementwise:
             gradient = elementwise.estimate(problem, self.options, value, verify)
         elif self.vectorized:
-            gradient = coordinates.estimate_in_stacks(problem, self.options, value, verify)
+            problem.padded_rank = coordinates.verified_rank(problem, value) if rank is None else rank
+            gradient = coordinates.estimate_in_stacks(problem, self.options, value)
         else:
             gradient = coordinates.estimate(problem, self.options, value)
         if verify:
             if len(self.verified) >= _REMEMBERED:
                 self.verified.clear()
-            self.verified.add(case)
+            self.verified[case] = problem.padded_rank
         return gradient
+
+
+def _case(op: Op) -> tuple[Any, ...]:
+    """What a verified claim extends to: it says nothing of other code, other switches or larger inputs."""
+    code = getattr(getattr(op.forward, "function", None), "__code__", None)
+    switches = [item for item in op.kwargs.items() if isinstance(item[1], (str, int))]
+    return (op.name, id(code), *switches, *(x.shape for x in structure.flatten(op.inputs)))

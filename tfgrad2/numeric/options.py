@@ -42,8 +42,6 @@ class Options:
 
 
 def parse(owner: str, step: Any, wrt: Any, probe_dtype: Any, executor: Any, progress: bool) -> Options:
-    if isinstance(step, Op):
-        raise ContractError(f"{step.name}: {owner} makes a gradient. Pass {owner}(), with the parentheses.")
     if executor is not None and not isinstance(executor, Executor):
         raise ContractError(
             f"{owner}: executor= must be a concurrent.futures.Executor, but is {executor!r}. "

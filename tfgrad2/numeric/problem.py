@@ -27,10 +27,12 @@ class Problem:
         dy: The cotangent, as a vector.
         central: Whether probes lie on both sides of `x`, or at `x` and above it.
         output_epsilon: The epsilon of what `fwd` returns, where that has proved coarser than the probes.
+        padded_rank: In a stack, inputs of a lower rank get axes of size 1 after the leading one.
     """
 
     def __init__(self, op: Op, dys: tuple[Any, ...], options: Options, central: bool) -> None:
-        self.name, self.central, self.output_epsilon = op.name, central, 0.0
+        self.name, self.central = op.name, central
+        self.output_epsilon, self.padded_rank = 0.0, 0
         self._forward = op.forward
         self._template = structure.map_leaves(lambda _: None, op.inputs)
         self._read_inputs(op, options)
@@ -69,13 +71,9 @@ class Problem:
     def _floats(self, outputs: Any) -> list[Any]:
         return [y for y, floating in zip(structure.flatten(outputs), self._floating) if floating]
 
-    def footprint(self) -> int:
-        """The number of elements that one probe takes in and gives back."""
-        return self.inputs.size + self.outputs.size + sum(x.size for x in self._fixed if x is not None)
-
-    def dimensions(self) -> set[int]:
-        shapes = [x.shape for x in (*self.inputs.slots, *self._fixed) if x is not None]
-        return {size for shape in shapes for size in shape}
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shapes of all inputs, differentiated or not."""
+        return [x.shape for x in (*self.inputs.slots, *self._fixed) if x is not None]
 
     def round(self, point: Array) -> Array:
         """`point` as the probes' dtypes hold it."""
@@ -137,7 +135,10 @@ class Problem:
         moved = iter(self.inputs.unpack(point))
         if point.ndim == 1:
             return [next(moved) if x is None else x for x in self._fixed]
-        return [next(moved) if x is None else np.broadcast_to(x, (len(point), *x.shape)) for x in self._fixed]
+        leaves = [
+            next(moved) if x is None else np.broadcast_to(x, (len(point), *x.shape)) for x in self._fixed
+        ]
+        return [x[(slice(None), *[None] * (self.padded_rank + 1 - x.ndim))] for x in leaves]
 
     def _evaluate(self, point: Array) -> Array:
         leading = point.shape[:-1]

@@ -51,7 +51,9 @@ def spsa(
         executor: Runs the samples, in chunks. The result is the same to the last bit.
         progress: Show a progress bar during each backward pass.
     """
-    options = parse("spsa", samples if isinstance(samples, Op) else step, wrt, None, executor, progress)
+    if isinstance(samples, Op):
+        raise ContractError(f"{samples.name}: spsa makes a gradient. Pass spsa(), with the parentheses.")
+    options = parse("spsa", step, wrt, None, executor, progress)
     if not is_integer(samples) or samples < 1:
         raise ContractError(f"spsa: samples= must be a positive integer, but is {samples!r}.")
     if seed is not None and (not is_integer(seed) or seed < 0):

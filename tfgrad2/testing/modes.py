@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -49,7 +49,8 @@ def available_modes() -> tuple[str, ...]:
         return MODES if tf.executing_eagerly() else ("graph",)
 
 
-def observe(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str, dy: Any = None) -> Observation:
+def observe(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str, dy: Any = None, watch: Sequence[Any] = ()) -> Observation:
+    """`run`, with static shapes. The gradients of the variables in `watch` follow those of the inputs."""
     if mode not in MODES:
         raise ContractError(f"mode={mode!r} is not a mode. Choose one of {', '.join(MODES)}.")
     if mode not in available_modes():
@@ -67,7 +68,7 @@ def observe(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str, dy: Any 
         return ys
 
     def differentiate(forward: Callable[[list[Any]], Any], xs: list[Any]) -> tuple[Any, list[Any]]:
-        sources = [x for x in xs if _differentiable(x)]
+        sources = [x for x in (*xs, *watch) if is_differentiable(x)]
         if mode == "graph":
             ys = forward(xs)
             targets, seeds = _cotangents(ys, dy)
@@ -79,14 +80,14 @@ def observe(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str, dy: Any 
             targets, seeds = _cotangents(ys, dy)
             found = tape.gradient(targets, sources, seeds) if targets and sources else []
         remaining = iter(found)
-        gradients = [_as_tensor(next(remaining, None)) if _differentiable(x) else None for x in xs]
+        gradients = [_as_tensor(next(remaining, None)) if is_differentiable(x) else None for x in (*xs, *watch)]
         shapes["gradients"] = _static_shapes(gradients)
         return ys, gradients
 
     if mode == "graph":
         ys, gradients = _in_session(lambda xs: differentiate(call, xs), leaves)
     else:
-        xs = [(tf.Variable if isinstance(x, tf.Variable) else tf.constant)(_value(x)) for x in leaves]
+        xs = [(tf.Variable if isinstance(x, tf.Variable) else tf.constant)(value_of(x)) for x in leaves]
         if mode == "eager":
             result = differentiate(call, xs)
         elif mode == "tape_in_function":
@@ -94,7 +95,7 @@ def observe(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str, dy: Any 
         else:
             result = differentiate(_traced(call), xs)
         ys, gradients = structure.map_leaves(lambda t: None if t is None else _array(t.numpy()), result)
-    gradients = structure.unflatten(inputs, gradients, structure.is_input_leaf)
+    gradients = structure.unflatten((*inputs, *watch), gradients, structure.is_input_leaf)
     return Observation(ys, gradients, shapes["outputs"], shapes["gradients"])
 
 
@@ -114,7 +115,7 @@ def _traced(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
 def _in_session(build: Callable[[list[Any]], Any], leaves: list[Any]) -> Any:
     v1 = tf.compat.v1
-    values = [_value(leaf) for leaf in leaves]
+    values = [value_of(leaf) for leaf in leaves]
     with tf.Graph().as_default():
         xs, feed = [], {}
         for leaf, value in zip(leaves, values):
@@ -130,7 +131,7 @@ def _in_session(build: Callable[[list[Any]], Any], leaves: list[Any]) -> Any:
     return structure.map_leaves(lambda t: None if t is None else _array(next(fetched)), result)
 
 
-def _value(leaf: Any) -> Any:
+def value_of(leaf: Any) -> Any:
     if hasattr(leaf, "numpy"):
         return _array(leaf.numpy())
     if tf.is_tensor(leaf):
@@ -152,7 +153,7 @@ def _as_tensor(value: Any) -> Any:
     return None if value is None else tf.convert_to_tensor(value)
 
 
-def _differentiable(tensor: Any) -> bool:
+def is_differentiable(tensor: Any) -> bool:
     return tensor is not None and (tensor.dtype.is_floating or tensor.dtype.is_complex)
 
 
@@ -162,9 +163,9 @@ def _static_shapes(tree: Any) -> list[Any]:
 
 def _cotangents(ys: Any, dy: Any) -> tuple[list[Any], list[Any]]:
     if dy is None:
-        pairs = [(y, tf.ones_like(y)) for y in structure.flatten(ys) if _differentiable(y)]
+        pairs = [(y, tf.ones_like(y)) for y in structure.flatten(ys) if is_differentiable(y)]
     else:
-        pairs = [(y, _seed(y, d)) for y, d in _pair(ys, dy) if _differentiable(y) and d is not None]
+        pairs = [(y, _seed(y, d)) for y, d in _pair(ys, dy) if is_differentiable(y) and d is not None]
     return [y for y, _ in pairs], [seed for _, seed in pairs]
 
 

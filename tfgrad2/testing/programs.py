@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfgrad2 import structure
 from tfgrad2.errors import ContractError
 from tfgrad2.numeric.layout import Array
-from tfgrad2.testing.modes import _differentiable, _value
+from tfgrad2.testing.modes import is_differentiable, value_of
 
 # From a flat list of tensors to a structure of them.
 Function = Callable[[List[Any]], Any]
@@ -52,7 +52,7 @@ def derivative(function: Function, count: int) -> Function:
     def gradients(tensors: list[Any]) -> list[Any]:
         xs, dys = tensors[:count], tensors[count:]
         found = _backward(function, xs, lambda _: dys)[1]
-        return [tf.zeros_like(x) if g is None else g for x, g in zip(xs, found) if _differentiable(x)]
+        return [tf.zeros_like(x) if g is None else g for x, g in zip(xs, found) if is_differentiable(x)]
 
     return gradients
 
@@ -66,7 +66,7 @@ def prepared(function: Function, leaves: list[Any]) -> Iterator[Program]:
 
 @contextlib.contextmanager
 def _eager(function: Function, leaves: list[Any]) -> Iterator[Program]:
-    values = [_value(leaf) for leaf in leaves]
+    values = [value_of(leaf) for leaf in leaves]
 
     def load(point: list[Array]) -> list[Any]:
         for leaf, value in zip(leaves, point):
@@ -75,7 +75,7 @@ def _eager(function: Function, leaves: list[Any]) -> Iterator[Program]:
         return [x if isinstance(x, tf.Variable) else tf.constant(value) for x, value in zip(leaves, point)]
 
     def arrays(tensors: Any) -> Any:
-        return structure.map_leaves(lambda t: None if t is None else _value(t), _tensors(tensors))
+        return structure.map_leaves(lambda t: None if t is None else value_of(t), _tensors(tensors))
 
     def gradients(dys: list[Array]) -> list[Any]:
         return arrays(_backward(function, load(values), lambda _: [tf.constant(dy) for dy in dys])[1])
@@ -92,7 +92,7 @@ def _in_default_graph(function: Function, leaves: list[Any]) -> Iterator[Program
     if getattr(v1.get_default_graph(), "building_function", False):
         raise ContractError("A checker needs values, which a tf.function does not have. Call it outside.")
     variables = {i: x for i, x in enumerate(leaves) if isinstance(x, tf.Variable)}
-    given = [variables[i] if i in variables else _value(x) for i, x in enumerate(leaves)]
+    given = [variables[i] if i in variables else value_of(x) for i, x in enumerate(leaves)]
     holders = [v1.placeholder(tf.as_dtype(x.dtype).base_dtype, x.shape) for x in given]
     assignments = [variable.assign(holders[i]) for i, variable in variables.items()]
     seeds: list[Any] = []
@@ -125,7 +125,7 @@ def _backward(
     function: Function, xs: list[Any], dys: Callable[[list[Any]], list[Any]]
 ) -> tuple[Any, list[Any]]:
     """The outputs, and a gradient or None per input, for the cotangents `dys(floating outputs)`."""
-    sources = [x for x in xs if _differentiable(x)]
+    sources = [x for x in xs if is_differentiable(x)]
     if tf.executing_eagerly():
         with tf.GradientTape() as tape:
             tape.watch(sources)
@@ -134,9 +134,9 @@ def _backward(
     else:
         ys = _tensors(function(xs))
         differentiate = tf.gradients
-    targets = [y for y in structure.flatten(ys) if _differentiable(y)]
+    targets = [y for y in structure.flatten(ys) if is_differentiable(y)]
     found = iter(differentiate(targets, sources, dys(targets)) if targets and sources else [])
-    return ys, _tensors([next(found, None) if _differentiable(x) else None for x in xs])
+    return ys, _tensors([next(found, None) if is_differentiable(x) else None for x in xs])
 
 
 def _tensors(tree: Any) -> Any:
