@@ -1,0 +1,42 @@
+"""The rules, as pairs of before and after."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+from tfgrad2.migrate import engine
+from tfgrad2.migrate.findings import Status
+
+pytestmark = pytest.mark.once
+
+CASES = re.findall(
+    r"^=== (.+)\n->(.*)\n((?:.+\n)+)", Path(__file__).with_name("rules.txt").read_text("utf-8"), re.MULTILINE
+)
+
+
+@pytest.mark.parametrize(("expected", "case"), [pytest.param(*case[1:], id=case[0]) for case in CASES])
+def test_port(expected, case):
+    before, _, after = case.replace("C.", "tfgrad2.compat.").partition("---\n")
+    offset = 0 if re.search(r"\bimport\b", before) else 1
+    if offset:
+        before = "import tensorflow as tf\n" + before
+        after = after and "import tensorflow as tf\nimport tfgrad2\n" + after
+
+    ported, findings = engine.port(before, lambda name: False)
+    assert ported == (after or before)
+    found = [f"{f.code}@{f.line - offset}{'!' if f.status is Status.MANUAL else ''}" for f in findings]
+    assert sorted(found) == sorted(expected.split())
+
+    again, left = engine.port(ported, lambda name: False)
+    assert again == ported
+    assert sorted(f.code for f in left) == sorted(f.code for f in findings if f.status is Status.MANUAL)
+
+
+def test_every_code_has_a_case_and_an_entry_in_the_guide():
+    sources = "".join(path.read_text("utf-8") for path in (ROOT / "tfgrad2" / "migrate").rglob("*.py"))
+    codes = set(re.findall(r"TG\d{3}", sources))
+    guide = (ROOT / "migration_guide" / "codes.md").read_text("utf-8")
+    assert set(re.findall(r"^## (TG\d{3})", guide, re.MULTILINE)) == codes
+    assert set(re.findall(r"TG\d{3}", "".join(case[1] for case in CASES))) == codes - {"TG000"}

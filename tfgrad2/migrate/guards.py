@@ -1,0 +1,121 @@
+"""The ways in which code avoids registering a gradient name twice."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import libcst as cst
+
+from tfgrad2.migrate import names
+from tfgrad2.migrate.edits import Edits
+from tfgrad2.migrate.program import Program, last_name
+from tfgrad2.migrate.sites import Registration, Sites
+
+REGISTRY = (f"{names.OPS}._gradient_registry", f"{names.OPS}.gradient_registry")
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Attributes:
+    peek: The expression that looks in the registry. None where the collision is caught instead.
+    block: The block of `statement` that registers. None for an early `return`.
+    """
+
+    statement: cst.If | cst.Try
+    peek: cst.BaseExpression | None
+    block: cst.CSTNode | None
+
+
+def find(program: Program, sites: Sites, registration: Registration) -> Guard | None:
+    """The guard of a registration, if it guards nothing else and so can go."""
+    if registration.statement is None or registration.name is None:
+        return None
+    name, block = registration.name, program.block(registration.statement)
+    owner = program.parent(block)
+    if isinstance(owner, (cst.Else, cst.ExceptHandler)):
+        owner = program.parent(owner)
+
+    def only_registers(body: list[cst.CSTNode]) -> bool:
+        registering = [r.statement for r in sites.registrations]
+        return all(isinstance(s, cst.FunctionDef) or s in registering or _is_idle(s) for s in body)
+
+    if isinstance(owner, cst.FunctionDef):
+        body = statements(block)
+        for index, first in enumerate(body):
+            if isinstance(first, cst.If) and not first.orelse and _is_known(program, first.test, name):
+                returns = [program.text(s).rstrip(";") for s in statements(first.body)] == ["return"]
+                if returns and only_registers(body[index + 1 :]):
+                    return Guard(first, first.test, None)
+    elif isinstance(owner, cst.If) and not isinstance(program.parent(owner), cst.If):
+        in_else = block is not owner.body
+        other = owner.body if in_else else owner.orelse and owner.orelse.body
+        if isinstance(owner.orelse, cst.If) or not all(map(_is_idle, statements(other))):
+            return None
+        if _is_known(program, owner.test, name) is in_else and only_registers(statements(block)):
+            return Guard(owner, owner.test, block)
+    elif isinstance(owner, cst.Try) and len(owner.handlers) == 1 and not (owner.orelse or owner.finalbody):
+        tried, handled = statements(owner.body), statements(owner.handlers[0].body)
+        if block is owner.body:
+            return (
+                Guard(owner, None, block) if only_registers(tried) and all(map(_is_idle, handled)) else None
+            )
+        call = tried[0].value if len(tried) == 1 and isinstance(tried[0], cst.Expr) else None
+        if isinstance(call, cst.Call) and _is_lookup(program, call, name) and only_registers(handled):
+            return Guard(owner, call, block)
+    return None
+
+
+def remove(edits: Edits, guard: Guard) -> None:
+    statement = guard.statement
+    # Several registrations may share one guard.
+    head: cst.CSTNode = guard.peek or statement.handlers[0]  # type: ignore[union-attr]
+    if edits.is_dropped(head):
+        return
+    edits.dropped.append(head)
+    if guard.block is None:
+        edits.remove(statement)
+    elif guard.block is statement.body:
+        edits.unwrap(statement, lambda node: node.body)
+    else:
+        edits.unwrap(statement, lambda node: (node.orelse or node.handlers[0]).body)
+
+
+def statements(block: cst.CSTNode | None) -> list[cst.CSTNode]:
+    lines = block.body if isinstance(block, cst.BaseSuite) else ()
+    return [s for line in lines for s in (line.body if isinstance(line, cst.SimpleStatementLine) else [line])]
+
+
+def _is_idle(statement: cst.CSTNode) -> bool:
+    return isinstance(statement, cst.Pass)
+
+
+def _is_known(program: Program, test: cst.BaseExpression, name: cst.BaseExpression) -> bool | None:
+    """True for `name in registry`, False for `name not in registry`, None for any other test."""
+    if isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not):
+        inner = _is_known(program, test.expression, name)
+        return None if inner is None else not inner
+    if (
+        not isinstance(test, cst.Comparison)
+        or len(test.comparisons) != 1
+        or not _same(program, test.left, name)
+    ):
+        return None
+    operator, container = test.comparisons[0].operator, test.comparisons[0].comparator
+    while isinstance(container, cst.Call):  # registry.list(), list(registry._registry.keys())
+        container = container.args[0].value if container.args else container.func
+    if isinstance(operator, (cst.In, cst.NotIn)) and _is_registry(program, container):
+        return isinstance(operator, cst.In)
+    return None
+
+
+def _is_lookup(program: Program, call: cst.Call, name: cst.BaseExpression) -> bool:
+    is_lookup = last_name(call) == "lookup" and _is_registry(program, call.func)
+    return is_lookup and len(call.args) == 1 and _same(program, call.args[0].value, name)
+
+
+def _is_registry(program: Program, node: cst.BaseExpression) -> bool:
+    return any(name.startswith(REGISTRY) for name in names.resolve(program, node))
+
+
+def _same(program: Program, first: cst.CSTNode, second: cst.CSTNode) -> bool:
+    return program.text(first).replace("'", '"') == program.text(second).replace("'", '"')

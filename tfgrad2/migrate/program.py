@@ -1,0 +1,200 @@
+"""A parsed module, with the questions about its structure that the rules ask."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Any, Iterator, TypeVar
+
+import libcst as cst
+from libcst import metadata
+
+from tfgrad2.migrate.findings import Finding, Status
+
+Node = TypeVar("Node", bound=cst.CSTNode)
+Function = (cst.FunctionDef, cst.Lambda)
+
+_IGNORE = re.compile(r"#\s*tfgrad2:\s*ignore\b(?:\[([^\]]*)\])?")
+
+
+class _Index(cst.CSTVisitor):
+    """Numbers the nodes in source order, so that each subtree is a range."""
+
+    def __init__(self) -> None:
+        self.nodes: list[cst.CSTNode] = []
+        self.spans: dict[cst.CSTNode, range] = {}
+        self.parents: dict[cst.CSTNode, cst.CSTNode] = {}
+        self._open: list[int] = []
+
+    def on_visit(self, node: cst.CSTNode) -> bool:
+        if self._open:
+            self.parents[node] = self.nodes[self._open[-1]]
+        self._open.append(len(self.nodes))
+        self.nodes.append(node)
+        return True
+
+    def on_leave(self, original_node: cst.CSTNode) -> None:
+        self.spans[original_node] = range(self._open.pop(), len(self.nodes))
+
+
+class Program:
+    def __init__(self, code: str) -> None:
+        wrapper = metadata.MetadataWrapper(cst.parse_module(code))
+        self.module = wrapper.module
+        self._positions = wrapper.resolve(metadata.PositionProvider)
+        self._scopes = wrapper.resolve(metadata.ScopeProvider)
+        self._index = _Index()
+        self.module.visit(self._index)
+        self._by_type: dict[type, list[Any]] = collections.defaultdict(list)
+        for node in self._index.nodes:
+            self._by_type[type(node)].append(node)
+        self._ignores = {
+            self._positions[comment].start.line: match[1]
+            for comment in self.find(cst.Comment)
+            for match in _IGNORE.finditer(comment.value)
+        }
+
+    # Structure.
+
+    def find(self, kind: type[Node], within: cst.CSTNode | None = None) -> list[Node]:
+        """The nodes of one class, in source order."""
+        return [node for node in self._by_type[kind] if within is None or self.contains(within, node)]
+
+    def parent(self, node: cst.CSTNode) -> cst.CSTNode:
+        return self._index.parents.get(node, self.module)
+
+    def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+        while node is not self.module:
+            node = self.parent(node)
+            yield node
+
+    def order(self, node: cst.CSTNode) -> int:
+        return self._index.spans[node].start
+
+    def contains(self, outer: cst.CSTNode, node: cst.CSTNode) -> bool:
+        return self.order(node) in self._index.spans[outer]
+
+    def precedes(self, first: cst.CSTNode, second: cst.CSTNode) -> bool:
+        return self._index.spans[first].stop <= self._index.spans[second].start
+
+    def function(self, node: cst.CSTNode) -> cst.FunctionDef | cst.Lambda | None:
+        """The innermost function whose body holds `node`."""
+        enclosing = (a for a in self.ancestors(node) if isinstance(a, Function))
+        return next((function for function in enclosing if self.contains(function.body, node)), None)
+
+    def block(self, node: cst.CSTNode) -> cst.CSTNode:
+        """The innermost block, or the module, that holds `node`."""
+        return next((a for a in self.ancestors(node) if isinstance(a, cst.BaseSuite)), self.module)
+
+    def call_of(self, node: cst.CSTNode) -> cst.Call | None:
+        """The call whose callee is `node`, if any."""
+        parent = self.parent(node)
+        return parent if isinstance(parent, cst.Call) and parent.func is node else None
+
+    def text(self, node: cst.CSTNode) -> str:
+        return " ".join(self.module.code_for_node(node).split())
+
+    # Variables.
+
+    def bindings(self, name: str, at: cst.CSTNode) -> list[cst.CSTNode]:
+        """What binds `name` as seen from `at`, in source order: imports, definitions, parameters, targets."""
+        scopes = (self._scopes.get(node) for node in (at, *self.ancestors(at)))
+        scope = next(scope for scope in scopes if scope is not None)
+        nodes = {binding.node for binding in scope[name] if isinstance(binding, metadata.Assignment)}
+        return sorted(nodes, key=self.order)
+
+    def is_read(self, name: cst.Name) -> bool:
+        """Whether `name` reads a variable, as opposed to binding one or naming an attribute or keyword."""
+        parent = self.parent(name)
+        if isinstance(parent, cst.Attribute) and parent.attr is name:
+            return False
+        if isinstance(parent, cst.Arg):
+            return parent.value is name
+        if isinstance(parent, (cst.Param, cst.FunctionDef, cst.ClassDef)) and parent.name is name:
+            return False
+        if any(isinstance(a, (cst.Import, cst.ImportFrom)) for a in self.ancestors(name)):
+            return False
+        return name not in self.bindings(name.value, name)
+
+    def reads(self, variable: cst.Name) -> list[cst.Name]:
+        """Every read of the variable that `variable` names."""
+        bindings = self.bindings(variable.value, variable)
+        return [
+            name
+            for name in self.find(cst.Name)
+            if name.value == variable.value
+            and self.is_read(name)
+            and self.bindings(name.value, name) == bindings
+        ]
+
+    def assigned(self, target: cst.CSTNode) -> cst.BaseExpression | None:
+        """The expression that `target` is bound to by `=` or `with ... as`."""
+        parent = self.parent(target)
+        statement = self.parent(parent)
+        if isinstance(parent, cst.AnnAssign) and parent.target is target:
+            return parent.value
+        if isinstance(parent, cst.AssignTarget) and isinstance(statement, cst.Assign):
+            return statement.value
+        if isinstance(parent, cst.AsName) and isinstance(statement, cst.WithItem):
+            return statement.item
+        return None
+
+    def values(self, expression: cst.CSTNode) -> list[cst.BaseExpression]:
+        """The expressions assigned in this module to a variable, or to an attribute spelled the same."""
+        targets: list[Any] = []
+        if isinstance(expression, cst.Name):
+            targets = self.bindings(expression.value, expression)
+        elif isinstance(expression, cst.Attribute):
+            alike = (a for a in self.find(cst.Attribute) if a.attr.value == expression.attr.value)
+            targets = [a for a in alike if self.text(a) == self.text(expression)]
+        return [value for value in map(self.assigned, targets) if value is not None]
+
+    def sources(self, expression: cst.BaseExpression) -> list[cst.BaseExpression]:
+        """What `expression` may stand for: variables are followed to the values that they were given."""
+        seen, sources = [expression], []
+        for current in seen:
+            if isinstance(current, cst.IfExp):
+                values = [current.body, current.orelse]
+            elif isinstance(current, cst.BooleanOperation):
+                values = [current.left, current.right]
+            else:
+                values = self.values(current)
+            seen += [value for value in values if value not in seen]
+            sources += [] if values else [current]
+        return sources
+
+    # Findings.
+
+    def finding(self, node: cst.CSTNode, code: str, text: str, status: Status) -> Finding:
+        start = self._positions[node].start
+        return Finding(start.line, start.column + 1, code, text, status)
+
+    def is_ignored(self, node: cst.CSTNode, *codes: str) -> bool:
+        """Whether a comment on the statement of `node`, or on its header, ignores one of `codes`."""
+        heads = (cst.BaseSmallStatement, cst.Decorator, cst.BaseCompoundStatement)
+        statement = next(a for a in (node, *self.ancestors(node)) if isinstance(a, heads))
+        first, last = self._positions[statement].start.line, self._positions[statement].end.line
+        if isinstance(statement, cst.BaseCompoundStatement) and isinstance(statement.body, cst.IndentedBlock):
+            last = self._positions[statement.body.header].start.line
+        lists = [self._ignores[line] for line in range(first, last + 1) if line in self._ignores]
+        return any(listed is None or any(code in listed for code in codes) for listed in lists)
+
+
+def argument(call: cst.Call, position: int, keyword: str) -> cst.BaseExpression | None:
+    """One argument of a call, given by position or by keyword."""
+    for index, arg in enumerate(call.args):
+        if arg.keyword.value == keyword if arg.keyword else index == position and not arg.star:
+            return arg.value
+    return None
+
+
+def last_name(node: cst.CSTNode) -> str:
+    """`c`, for `c`, `a.b.c` and `a.b.c()`."""
+    node = node.func if isinstance(node, cst.Call) else node
+    node = node.attr if isinstance(node, cst.Attribute) else node
+    return node.value if isinstance(node, cst.Name) else ""
+
+
+def literal(node: cst.CSTNode | None) -> str | None:
+    """The value of a plain string literal."""
+    return node.raw_value if isinstance(node, cst.SimpleString) else None

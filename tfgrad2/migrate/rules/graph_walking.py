@@ -1,0 +1,78 @@
+"""TG008: code that finds its way through the graph. Eager execution has no graph to walk."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+import libcst as cst
+
+from tfgrad2.migrate import sites
+from tfgrad2.migrate.findings import Status
+from tfgrad2.migrate.program import last_name
+from tfgrad2.migrate.rules import Port
+
+_WALKS = ("get_operations", "consumers")
+_NEIGHBOURS = (*_WALKS, "graph", "op", "control_inputs", "get_operation_by_name", "get_tensor_by_name")
+
+
+def run(port: Port) -> None:
+    program = port.program
+    for registration in port.sites.registrations:
+        if sites.is_for_compiled_op(program, port.sites, registration):
+            continue
+        # The gradient still works in the graph that it was written for, so its scopes stay as they are.
+        if _report_gradient(port, registration.gradient) and registration.name is not None:
+            port.held.add(registration.callee)
+            labels = sites.labels(program, registration.name)
+            for scope in port.sites.scopes:
+                if any(labels & sites.labels(program, value) for _, value in scope.entries):
+                    port.held.add(scope.callee)
+    if not port.sites.scopes:
+        return
+    for gradient in _other_gradients(port):
+        _report_gradient(port, gradient)
+    for call in program.find(cst.Call):
+        if isinstance(call.func, cst.Attribute) and last_name(call) in _WALKS:
+            _report(port, call.func)
+
+
+def _other_gradients(port: Port) -> Iterator[cst.BaseExpression]:
+    yield from (value for scope in port.sites.scopes for _, value in scope.entries)
+    yield from (
+        arg.value for arg in port.program.find(cst.Arg) if arg.keyword and "grad" in arg.keyword.value
+    )
+
+
+def _report_gradient(port: Port, gradient: cst.CSTNode | None) -> bool:
+    found = False
+    for function in sites.definitions(port.program, gradient):
+        op = next((p.name.value for p in function.params.params if p.name.value not in ("self", "cls")), "")
+        for node in port.program.find(cst.Attribute, function.body):
+            if _is_walk(port, node, op):
+                _report(port, node)
+                found = True
+    return found
+
+
+def _is_walk(port: Port, node: cst.Attribute, op: str) -> bool:
+    program, parent = port.program, port.program.parent(node)
+    if node.attr.value == "name" and last_name(node.value) == op:
+        # A name that is taken apart or looked up carries data. One that labels a scope does not.
+        return isinstance(
+            parent, (cst.Attribute, cst.Subscript, cst.Index, cst.Comparison, cst.ComparisonTarget)
+        )
+    if node.attr.value not in _NEIGHBOURS or last_name(node.value) == "self":
+        return False
+    only_for_override = isinstance(parent, cst.Attribute) and last_name(parent) == "gradient_override_map"
+    inner = [a for a in program.find(cst.Attribute, node.value) if a.attr.value in _NEIGHBOURS]
+    return not only_for_override and not inner
+
+
+def _report(port: Port, node: cst.Attribute) -> None:
+    port.report(
+        node,
+        "TG008",
+        Status.MANUAL,
+        f"`{port.program.text(node)}` reads the graph, and under an eager tape ops have no graph, neighbours "
+        "or names. Hand the gradient what it needs through its inputs or a closure.",
+    )

@@ -1,0 +1,137 @@
+"""TG007: the graph of an override is cached, or borrowed from a session, a tensor or a caller."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import libcst as cst
+
+from tfgrad2.migrate import names
+from tfgrad2.migrate.edits import lost_comments
+from tfgrad2.migrate.findings import Status
+from tfgrad2.migrate.program import Program, last_name
+from tfgrad2.migrate.rules import Port
+from tfgrad2.migrate.sites import Scope
+
+DEFAULT_GRAPH = ("tensorflow.get_default_graph", f"{names.OPS}.get_default_graph")
+
+
+def run(port: Port) -> None:
+    program = port.program
+    for scope in port.ported_scopes:
+        graph: Any = scope.graph
+        label, entered = program.text(graph), _entered(program, scope.callee)
+        own = [item for item in entered if label in _graph_labels(program, item)]
+        if _is_current_default(program, graph, [item for item in entered if item not in own]):
+            continue
+        if not all(last_name(source) in ("Graph", "as_default") for source in program.sources(graph)):
+            text = (
+                f"The graph `{label}` is cached or borrowed. Eager tensors have no graph, and each "
+                "`tf.function` has its own."
+            )
+            port.report(graph, "TG007", Status.FIXABLE, text)
+        if not own:
+            text = (
+                "Possible change of behaviour: TF1 ignored this override for the ops of any graph but "
+                f"`{label}`. Now it applies to every op in the block."
+            )
+            port.report(graph, "TG101", Status.NOTE, text)
+    for scope in port.sites.scopes:
+        if scope.callee not in port.held:
+            _leave_graph(port, scope)
+
+
+def _leave_graph(port: Port, scope: Scope) -> None:
+    """`with graph.as_default()` around an override would switch eager execution off."""
+    program = port.program
+    entered = _entered(program, scope.callee)
+    for item in entered:
+        graph = _receiver(item)
+        if _is_current_default(program, graph, [other for other in entered if other is not item]):
+            if scope.graph is not None and _is_only_for_override(port, item):
+                _remove_item(port, item)
+        elif any(last_name(source) == "graph" for source in program.sources(graph)):
+            text = (
+                f"The override runs inside the borrowed graph `{program.text(graph)}`, where eager execution "
+                "is off. Unless this code keeps its `Session`, remove `as_default()`."
+            )
+            port.report(item.item, "TG007", Status.MANUAL, text)
+
+
+def _entered(program: Program, node: cst.CSTNode) -> list[cst.WithItem]:
+    """The `as_default()` items around `node`, within its function."""
+    statements = [a for a in program.ancestors(node) if isinstance(a, cst.With)]
+    return [
+        item
+        for statement in statements
+        for item in statement.items
+        if program.function(statement) is program.function(node)
+        and isinstance(item.item, cst.Call)
+        and isinstance(item.item.func, cst.Attribute)
+        and last_name(item.item) == "as_default"
+    ]
+
+
+def _receiver(item: Any) -> cst.BaseExpression:
+    return item.item.func.value
+
+
+def _graph_labels(program: Program, item: cst.WithItem) -> list[str]:
+    return [program.text(node) for node in (_receiver(item), item.asname and item.asname.name) if node]
+
+
+def _is_current_default(program: Program, graph: cst.BaseExpression, others: list[cst.WithItem]) -> bool:
+    """Whether `graph` comes from `get_default_graph()` in this function, with no switch of graph since."""
+    resets = [
+        call for call in program.find(cst.Call) if last_name(call) in ("reset_default_graph", "clear_session")
+    ]
+
+    def is_current(source: Any) -> bool:
+        if last_name(source) == "as_default" and isinstance(getattr(source, "func", None), cst.Attribute):
+            return isinstance(source.func.value, cst.Call) and is_current(source.func.value)
+        return (
+            isinstance(source, cst.Call)
+            and bool(names.resolve(program, source.func) & set(DEFAULT_GRAPH))
+            and program.function(source) is program.function(graph)
+            and all(program.contains(program.parent(item), source) for item in others)
+            and not any(program.precedes(source, r) and program.precedes(r, graph) for r in resets)
+        )
+
+    bindings = program.bindings(graph.value, graph) if isinstance(graph, cst.Name) else []
+    sources = program.sources(graph)
+    return (
+        not any(isinstance(b, cst.Param) for b in bindings)
+        and bool(sources)
+        and all(map(is_current, sources))
+    )
+
+
+def _is_only_for_override(port: Port, item: cst.WithItem) -> bool:
+    """Code that uses a placeholder or a session inside the block needs its graph."""
+    program = port.program
+    calls = {last_name(call) for call in program.find(cst.Call, program.parent(item))}
+    target = item.asname and item.asname.name
+    unused = target is None or (
+        isinstance(target, cst.Name) and all(map(port.edits.is_dropped, program.reads(target)))
+    )
+    return unused and not calls & {"placeholder", "Session", "InteractiveSession", "import_graph_def"}
+
+
+def _remove_item(port: Port, item: cst.WithItem) -> None:
+    statement: Any = port.program.parent(item)
+    if port.edits.is_dropped(item) or sum(map(port.edits.is_dropped, statement.items)):
+        return
+    port.edits.dropped.append(item)
+    if len(statement.items) == 1:
+        port.edits.unwrap(statement, lambda node: node.body)
+        return
+    index = statement.items.index(item)
+
+    def without_item(node: Any) -> cst.With:
+        items = [*node.items[:index], *node.items[index + 1 :]]
+        items[-1] = items[-1].with_changes(comma=node.items[-1].comma)
+        return node.with_changes(
+            items=items, leading_lines=[*node.leading_lines, *lost_comments(node.items, items)]
+        )
+
+    port.edits.change(statement, without_item)
