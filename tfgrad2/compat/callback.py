@@ -1,0 +1,158 @@
+"""`py_func`, with the results that the op had in a TF1 graph."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import dataclass
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfgrad2._tf import callbacks, graphs
+from tfgrad2._tf.autograph import unconverted
+from tfgrad2._tf.hooks import tags
+from tfgrad2._tf.hooks.eager import EagerOp, record
+from tfgrad2._tf.hooks.state import suspended
+from tfgrad2.compat.named_gradients import AsRegistered, Gradient, require_gradient
+from tfgrad2.errors import ContractError, UnsupportedError
+from tfgrad2.overrides.rules import Rule
+from tfgrad2.overrides.scope import innermost_rule
+
+
+@unconverted
+def py_func(
+    func: Callable[..., Any],
+    inp: Sequence[Any],
+    Tout: Any,
+    stateful: bool = True,
+    name: str | None = None,
+    grad: Gradient | None = None,
+    *,
+    grad_func: Gradient | None = None,
+) -> Any:
+    """`tf.py_func` with a gradient, in every mode.
+
+    >>> def square(x):
+    ...     grad = lambda op, dy: 2 * op.inputs[0] * dy
+    ...     return tfgrad2.compat.py_func(np.square, [x], [tf.float32], grad=grad)[0]
+    >>> y, (dx,) = tfgrad2.testing.run(square, [3.0, 4.0], mode="eager")
+    >>> y.tolist(), dx.tolist()
+    ([9.0, 16.0], [6.0, 8.0])
+
+    Args:
+        func: NumPy code. It gets private, writable arrays, and returns one value of each dtype in `Tout`.
+        inp: A list or tuple of tensors.
+        Tout: A dtype, for one tensor; or a list or tuple of dtypes, for a list of tensors. If it is empty,
+            the result in a graph is the op itself, which has to be run.
+        stateful: False lets TensorFlow fold, share and prune calls.
+        name: A name for the op.
+        grad: TensorFlow code `grad(op, *dys)`. Without it, the call takes the `"PyFunc"` rule of an
+            enclosing scope (`"PyFuncStateless"` if not `stateful`), or else has no gradient.
+        grad_func: Another name for `grad`.
+
+    Raises:
+        tf.errors.InvalidArgumentError: The results of `func` differ from `Tout` in number or dtype.
+    """
+    if grad is not None and grad_func is not None:
+        raise ContractError("py_func got both grad= and grad_func=, which are the same argument. Pass one.")
+    gradient = grad_func if grad is None else grad
+    if gradient is not None:
+        require_gradient(gradient, "py_func(grad=...)")
+    if not callable(func):
+        raise ContractError(f"py_func takes a NumPy function first, but got {func!r}.")
+    if tf.is_tensor(inp) or not isinstance(inp, Sequence):
+        raise ContractError(f"py_func takes a list of inputs, but got a {type(inp).__name__}. Pass [x].")
+    is_list = isinstance(Tout, (list, tuple))
+    callback = _Callback(func, [tf.as_dtype(dtype).base_dtype for dtype in (Tout if is_list else [Tout])])
+    inputs = [tf.convert_to_tensor(x) for x in inp]
+    rule = None if gradient is None else Rule(AsRegistered(gradient))
+    op, rule = (_run if tf.executing_eagerly() else _build)(callback, inputs, bool(stateful), name, rule)
+    if not op.outputs:
+        return [] if tf.executing_eagerly() else op
+    if rule is not None and inputs:
+        record(op, rule)
+    return list(op.outputs) if is_list else op.outputs[0]
+
+
+def _op_type(stateful: bool) -> str:
+    return "PyFunc" if stateful else "PyFuncStateless"
+
+
+def _run(
+    callback: _Callback, inputs: list[Any], stateful: bool, name: str | None, rule: Any
+) -> tuple[Any, Any]:
+    """Eagerly no op runs: each new callback would leave a kernel in TensorFlow's cache for good."""
+    op_type = _op_type(stateful)
+    scoped = innermost_rule(op_type)
+    with suspended():
+        result = callback.func(*[x.numpy() for x in inputs])
+        try:
+            arrays = callback.checked(result)
+        except ContractError as error:
+            raise tf.errors.InvalidArgumentError(None, None, str(error)) from None
+        outputs = [tf.convert_to_tensor(array, dtype) for array, dtype in zip(arrays, callback.dtypes)]
+    attrs = ("Tin", [x.dtype for x in inputs], "Tout", callback.dtypes, "token", "")
+    return EagerOp(op_type, (name or op_type).rstrip("/"), inputs, outputs, attrs), rule or scoped
+
+
+def _build(
+    callback: _Callback, inputs: list[Any], stateful: bool, name: str | None, rule: Any
+) -> tuple[Any, Any]:
+    """A real `PyFunc` op, so that any enclosing map applies to it, a stock one included."""
+    if graphs.in_xla():
+        raise UnsupportedError(
+            f"{callback.label} is Python code, which XLA cannot compile. Use jit_compile=False."
+        )
+    # TensorFlow's own tokens are numbers, so a saved graph would run whatever another process has there.
+    token, function = f"py_func {callback.label!r} of another process ({uuid.uuid4().hex})", callback.in_graph
+    graphs.keep_alive(function)
+    callbacks.register(token, function)
+    op = callbacks.build(token, inputs, callback.dtypes, stateful, name or _op_type(stateful))
+    if rule is not None:
+        tags.tag_op(op, rule)
+    return op, tags.gradient_of(op)
+
+
+@dataclass(frozen=True)
+class _Callback:
+    func: Callable[..., Any]
+    dtypes: list[tf.DType]
+
+    @property
+    def label(self) -> str:
+        return getattr(self.func, "__name__", "func")
+
+    def in_graph(self, *values: Any) -> list[Any]:
+        # A graph hands over its own buffers, which other ops may still read.
+        return self.checked(self.func(*[v.copy() if isinstance(v, np.ndarray) else v for v in values]))
+
+    def checked(self, result: Any) -> list[Any]:
+        """The results as new arrays: TensorFlow may adopt a buffer that `func` goes on to reuse."""
+        values = [] if result is None else result if isinstance(result, (list, tuple)) else [result]
+        if len(values) != len(self.dtypes):
+            raise ContractError(
+                f"{self.label} returns {len(values)} values, but expects to see {len(self.dtypes)} values, "
+                "one for each dtype in Tout. A list counts as several values, an array as one."
+            )
+        arrays = [_as_array(value) for value in values]
+        for index, (array, dtype) in enumerate(zip(arrays, self.dtypes)):
+            if not _has_dtype(array, dtype):
+                found = "None" if values[index] is None else array.dtype.name
+                raise ContractError(
+                    f"{index}-th value returned by {self.label} is {found}, but expects {dtype.name}. "
+                    "Convert it with astype(), or change Tout."
+                )
+        return arrays
+
+
+def _as_array(value: Any) -> Any:
+    array = np.array(value, order="C")
+    # NumPy's own string dtypes drop trailing null bytes.
+    return np.array(value, dtype=object) if array.dtype.kind in "SU" else array
+
+
+def _has_dtype(array: Any, dtype: tf.DType) -> bool:
+    if dtype == tf.string:
+        return array.dtype == object and all(isinstance(item, (bytes, str)) for item in array.flat)
+    return array.dtype == dtype.as_numpy_dtype

@@ -1,0 +1,163 @@
+"""Gradients by name, for code that registers a name and opens a scope at every training step.
+
+TensorFlow's registry holds only a forwarder for each name, so stock code finds the name too. A scope
+takes the function that a name has as it opens, and so a later registration never reaches an earlier op.
+"""
+
+from __future__ import annotations
+
+import functools
+import uuid
+import weakref
+from typing import Any, Callable, Mapping, TypeVar
+
+import tensorflow as tf
+
+from tfgrad2._tf import graphs, legacy
+from tfgrad2._tf.autograph import unconverted
+from tfgrad2._tf.hooks import registry
+from tfgrad2.errors import ContractError
+from tfgrad2.overrides import keys
+from tfgrad2.overrides.scope import Scope
+
+Gradient = Callable[..., Any]
+G = TypeVar("G", bound=Gradient)
+
+
+class _RandomName(str):
+    """A name that owns its function, so that both go when the last reference to the name does."""
+
+    gradient: Gradient
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+    def __deepcopy__(self, memo: Any) -> _RandomName:
+        return self
+
+
+_latest: dict[str, Gradient] = {}
+_random: weakref.WeakValueDictionary[str, _RandomName] = weakref.WeakValueDictionary()
+
+
+def _function_of(name: str) -> Gradient | None:
+    owner = _random.get(name)
+    return _latest.get(name) if owner is None else owner.gradient
+
+
+def _forward(name: str, op: Any, *dys: Any) -> Any:
+    return _function_of(name)(op, *dys)  # type: ignore[misc]
+
+
+class AsRegistered:
+    """A function with the licence of a registered one: returning None means no gradient."""
+
+    def __init__(self, function: Gradient) -> None:
+        self._function = function
+        # Rules with the same two parts are equal, and share traces.
+        self.__self__ = getattr(function, "__self__", None)
+        self.__func__ = getattr(function, "__func__", function)
+        self.__name__ = getattr(function, "__name__", repr(function))
+
+    def __call__(self, op: Any, *dys: Any) -> Any:
+        gradients = self._function(op, *dys)
+        return [None] if gradients is None else gradients
+
+
+def require_gradient(function: Any, where: str) -> None:
+    if not callable(function):
+        raise ContractError(f"{where} takes a gradient function grad(op, *dys), but got {function!r}.")
+
+
+@unconverted
+def RegisterGradient(op_type: str) -> Callable[[G], G]:
+    """`tf.RegisterGradient` for code that runs at every step: a name may be registered again.
+
+    >>> for scale in (2.0, 3.0):
+    ...     _ = tfgrad2.compat.RegisterGradient("Scaled")(lambda op, dy: scale * dy)
+    >>> with tfgrad2.compat.gradient_override_map({"Round": "Scaled"}):
+    ...     tfgrad2.testing.run(tf.round, 0.5, mode="eager")[1][0].item()
+    3.0
+
+    Raises:
+        ContractError: The name is that of an op which has a gradient.
+    """
+    if not isinstance(op_type, str):
+        raise ContractError(f"RegisterGradient takes a name, such as 'GuidedRelu', but got {op_type!r}.")
+    name = str(op_type)
+
+    @unconverted
+    def register(function: G) -> G:
+        if registry.find_gradient(name) is None:
+            tf.RegisterGradient(name)(functools.partial(_forward, name))
+        elif name not in _latest and keys.is_op_type(name):
+            raise ContractError(
+                f"The op {name} has a gradient already. To replace it, use "
+                f"tfgrad2.compat.gradient_override_map({{{name!r}: function}})."
+            )
+        if function is not None:  # The recipe registers its default, `grad=None`, to mean no gradient.
+            require_gradient(function, "RegisterGradient(name)")
+        _latest[name] = function or _no_gradient
+        return function
+
+    return register
+
+
+def _no_gradient(op: Any, *dys: Any) -> list[None]:
+    return [None] * len(op.inputs)
+
+
+@unconverted
+def register_to_random_name(grad_f: Gradient) -> str:
+    """Register a gradient under a new name, and return the name.
+
+    The entry lasts as long as the returned string, or as the graph that was being built.
+
+    >>> name = tfgrad2.compat.register_to_random_name(lambda op, dy: 2 * dy)
+    >>> with tfgrad2.compat.gradient_override_map({"Round": name}):
+    ...     tfgrad2.testing.run(tf.round, 0.5, mode="eager")[1][0].item()
+    2.0
+    """
+    if grad_f is not None:
+        require_gradient(grad_f, "register_to_random_name")
+    label = getattr(grad_f, "__name__", "")
+    text = f"{label if label.isidentifier() else 'gradient'}_{uuid.uuid4().hex}"
+    name = _random[text] = _RandomName(text)
+    name.gradient = grad_f or _no_gradient
+    tf.RegisterGradient(text)(functools.partial(_forward, text))
+    weakref.finalize(name, legacy.unregister_gradient, text)
+    if not tf.executing_eagerly():
+        graphs.keep_alive(name)
+    return name
+
+
+class _Map(Scope):
+    """A scope that looks up its names each time that it opens."""
+
+    def __init__(self, mapping: Mapping[str, Any]) -> None:
+        super().__init__(mapping, tolerant=True)
+        self._mapping = dict(mapping)
+
+    def _open(self) -> Any:
+        return Scope({key: _bind(rule) for key, rule in self._mapping.items()}, tolerant=True)._open()
+
+
+def _bind(rule: Any) -> Any:
+    function = _function_of(rule) if isinstance(rule, str) else rule
+    return AsRegistered(function) if callable(function) else rule
+
+
+@unconverted
+def gradient_override_map(mapping: Mapping[str, Gradient | str | None]) -> Scope:
+    """`Graph.gradient_override_map` for every mode: `override_gradients`, as tolerant as TF1 was.
+
+    Unknown op types are ignored, and a name need not be registered until the gradient is taken.
+
+    >>> with tfgrad2.compat.gradient_override_map({"Round": "Identity", "NoSuchOp": "Identity"}):
+    ...     tfgrad2.testing.run(tf.round, 0.5, mode="eager")[1][0].item()
+    1.0
+
+    Args:
+        mapping: For each op type, the name of a gradient or the function itself.
+    """
+    return _Map(mapping)

@@ -1,0 +1,184 @@
+"""The decorators and op classes that TF1 libraries built on the `py_func` recipe."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from tfgrad2._tf import tape
+from tfgrad2._tf.autograph import unconverted
+from tfgrad2._tf.hooks.eager import EagerOp
+from tfgrad2._tf.hooks.state import suspended
+from tfgrad2.compat.callback import py_func
+from tfgrad2.compat.named_gradients import AsRegistered, Gradient, require_gradient
+from tfgrad2.errors import ContractError, UnsupportedError
+from tfgrad2.overrides.rules import Rule
+from tfgrad2.routes import attach
+from tfgrad2.routes.link import is_differentiable, node_name
+
+Function = Callable[..., Any]
+
+
+@unconverted
+def use_gradient(grad_f: Gradient) -> Callable[[Function], Function]:
+    """Give a TensorFlow function another gradient. It puts no Python in the graph.
+
+    >>> @tfgrad2.compat.use_gradient(lambda op, dy: dy * op.outputs[0])
+    ... def rounded(x):
+    ...     return tf.round(x)
+    >>> tfgrad2.testing.run(rounded, [2.4], mode="eager")[1][0].tolist()
+    [2.0]
+
+    Args:
+        grad_f: TensorFlow code `grad_f(op, *dys)`, with one gradient per positional argument of the function.
+            As in TF1, nothing else that the function reads gets a gradient through it.
+    """
+    require_gradient(grad_f, "use_gradient")
+    rule = Rule(AsRegistered(grad_f))
+
+    @unconverted
+    def decorate(function: Function) -> Function:
+        name = _op_name(function)
+
+        def backward(inputs: list[Any], outputs: list[Any], dys: list[Any]) -> list[Any]:
+            return rule(EagerOp("PyFunc", name, inputs, outputs), *dys)
+
+        @functools.wraps(function)
+        def wrapped(*arguments: Any, **keywords: Any) -> Any:
+            _refuse_tensors(name, tf.nest.flatten(keywords), "in a keyword", "Pass it by position.")
+            inputs = [tf.convert_to_tensor(x) for x in arguments]
+            result = function(*arguments, **keywords)
+            with tape.stop_recording(), suspended():
+                outputs = [tf.stop_gradient(y) for y in tf.nest.flatten(result)]
+            return tf.nest.pack_sequence_as(result, attach(name, outputs, inputs, backward))
+
+        return unconverted(wrapped)
+
+    return decorate
+
+
+@unconverted
+def make_tf_fun(
+    return_type: Any, gradient: Gradient | None = None, stateful: bool = True
+) -> Callable[[Function], Function]:
+    """Make a NumPy method take and return tensors.
+
+    >>> class Spring:
+    ...     stiffness = np.float32(3.0)
+    ...
+    ...     @tfgrad2.compat.make_tf_fun(tf.float32, gradient=lambda op, dy: 3.0 * dy)
+    ...     def force(self, x):
+    ...         return self.stiffness * x
+    >>> Spring().force(tf.constant(2.0)).numpy().item()
+    6.0
+
+    Args:
+        return_type: As `Tout` of `py_func`.
+        gradient: TensorFlow code `gradient(op, *dys)`. `op.inputs` does not hold `self`.
+        stateful: As for `py_func`.
+    """
+    if gradient is not None:
+        require_gradient(gradient, "make_tf_fun(gradient=...)")
+
+    @unconverted
+    def decorate(method: Function) -> Function:
+        name = _op_name(method)
+
+        @functools.wraps(method)
+        def wrapped(self: Any, *inputs: Any, **keywords: Any) -> Any:
+            _refuse_tensors(name, [self], "as `self`", "For a plain function, use tfgrad2.compat.py_func.")
+            _refuse_tensors(name, tf.nest.flatten(keywords), "in a keyword", "Pass it by position.")
+            bound = functools.update_wrapper(functools.partial(method, self, **keywords), method)
+            return py_func(bound, inputs, return_type, stateful, name, gradient)
+
+        return unconverted(wrapped)
+
+    return decorate
+
+
+@unconverted
+def custom_op(
+    op: Any,
+    stateful: bool = True,
+    name: str | None = None,
+    use_autodiff: bool = False,
+    compile_only: bool = False,
+    return_handle: bool = False,
+) -> Function:
+    """Make a function of tensors from an object with a NumPy forward and backward. It returns a list.
+
+    >>> class Double:
+    ...     input_descriptors = output_descriptors = [tf.TensorSpec(None, tf.float32)]
+    ...
+    ...     def forward(self, x):
+    ...         return 2 * x
+    ...
+    ...     def backward(self, grads, inputs, outputs):
+    ...         return [2 * grads[0]]
+    >>> tfgrad2.testing.run(tfgrad2.compat.custom_op(Double()), [1.0], mode="eager")[1][0].tolist()
+    [2.0]
+
+    Args:
+        op: Has `forward(*inputs)`, `backward(grads, inputs, outputs)`, and `input_descriptors` and
+            `output_descriptors` whose items have a `dtype`.
+        stateful: As for `py_func`.
+        name: A name for the op.
+        use_autodiff: `forward` is TensorFlow code. It is returned as it is, for TensorFlow to differentiate.
+        compile_only: Not supported.
+        return_handle: Not supported.
+    """
+    if compile_only or return_handle:
+        raise UnsupportedError(
+            f"custom_op({'compile_only' if compile_only else 'return_handle'}=True) is for ops compiled from "
+            "C++. Load those with tf.load_op_library; their tf.RegisterGradient needs no change."
+        )
+    needed = (
+        ["forward"] if use_autodiff else ["forward", "backward", "input_descriptors", "output_descriptors"]
+    )
+    missing = [attribute for attribute in needed if not hasattr(op, attribute)]
+    if missing:
+        raise ContractError(f"custom_op needs {', '.join(needed)}, but {op!r} lacks {', '.join(missing)}.")
+    if use_autodiff:
+        return op.forward
+
+    def call(*inputs: Any) -> Any:
+        dtypes = [tf.as_dtype(descriptor.dtype) for descriptor in op.input_descriptors]
+        if len(inputs) != len(dtypes):
+            raise ContractError(
+                f"{type(op).__name__} has {len(dtypes)} input_descriptors, but got {len(inputs)} inputs."
+            )
+        tensors = [tf.convert_to_tensor(x, dtype_hint=dtype) for x, dtype in zip(inputs, dtypes)]
+        Tout = [descriptor.dtype for descriptor in op.output_descriptors]
+        return py_func(op.forward, tensors, Tout, stateful, name, gradient)
+
+    def gradient(node: Any, *dys: Any) -> list[Any]:
+        grads = [tf.zeros_like(y) if dy is None else dy for dy, y in zip(dys, node.outputs)]
+        count, wanted = len(grads), [i for i, x in enumerate(node.inputs) if is_differentiable(x)]
+        arity = len(node.inputs)
+
+        def backward(*values: Any) -> list[Any]:
+            result = op.backward(values[:count], values[count:-count], values[-count:])
+            results = result if isinstance(result, (list, tuple)) else [result]
+            if len(results) != arity:
+                raise ContractError(
+                    f"{type(op).__name__}.backward must return one gradient per input, {arity}, "
+                    f"but returned {len(results)}."
+                )
+            return [results[i] for i in wanted]
+
+        Tout = [op.input_descriptors[i].dtype for i in wanted]
+        found = py_func(backward, [*grads, *node.inputs, *node.outputs], Tout, stateful) if wanted else []
+        return [dict(zip(wanted, found)).get(i) for i in range(arity)]
+
+    return unconverted(call)
+
+
+def _refuse_tensors(name: str, values: list[Any], where: str, fix: str) -> None:
+    if any(map(tf.is_tensor, values)):
+        raise ContractError(f"{name} got a tensor {where}, where its gradient would be lost. {fix}")
+
+
+def _op_name(function: Function) -> str:
+    return node_name(getattr(function, "__name__", "PyFunc"))
