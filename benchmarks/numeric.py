@@ -82,10 +82,12 @@ def main():
         variants = {"two processes": {"executor": pool}}
         report("20 ms of pure Python, 32 inputs", calibrated(x, 0.02), x, variants, rounds=5)
     x = np.linspace(0.1, 0.9, 1000)
+    # Stacks save only the cost of calling, so the gain depends on its share in a function's time.
     cheap = {
         "A weighted sum": lambda v: v @ x,
         "A sum of squares": lambda v: np.sum(v * v, axis=-1),
         "Rosenbrock's function": rosenbrock,
+        "A standard deviation": lambda v: np.std(v, axis=-1),
     }
     for name, f in cheap.items():
         report(f"{name}, 1,000 inputs", f, x, {"vectorized": {"vectorized": True}}, rounds=15)

@@ -71,6 +71,26 @@ def test_forward_differences_do_not_mix_a_cast_value_with_uncast_probes(way):
     assert_close(dx, np.cos(X), rtol=1e-5)
 
 
+@ways
+@methods
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "f, derivative",
+    [
+        (np.reciprocal, lambda x: -(x**-2)),
+        (np.log, np.reciprocal),
+        (lambda x: np.exp(-((1e9 * x) ** 2)), lambda x: -2e18 * x * np.exp(-((1e9 * x) ** 2))),
+        (lambda x: (x - 3) ** 2, lambda x: 2 * (x - 3)),
+        (lambda x: np.log(1 + x), np.ones_like),
+    ],
+    ids=["pole", "domain", "peak", "near zero", "rounded inside"],
+)
+def test_the_step_suits_an_input_that_is_small_throughout(way, method, dtype, f, derivative):
+    x = np.array([1e-9, 2e-9])
+    (dx,) = backward(finite_difference(method=method, **way), f, x.astype(dtype))
+    assert_close(dx, derivative(x), rtol=5e-3)
+
+
 def test_costs():
     assert calls(finite_difference(), np.dot, X, X) == 2 * 10
     assert calls(finite_difference(method="forward"), np.dot, X, X) == 10

@@ -83,6 +83,19 @@ def test_a_decorated_function_runs_with_its_keywords_and_without_tensorflow(exec
     assert_close(run(lambda x: power(x, n=3), X, mode="tape_in_function")[1][0], 3 * X**2)
 
 
+def test_a_method_travels_though_its_object_holds_the_op():
+    class Model:
+        def __init__(self, executor):
+            self.gain = 3.0
+            self.op = with_gradient(self.simulate, finite_difference(executor=executor))
+
+        def simulate(self, x):
+            return self.gain * x
+
+    with loky.ProcessPoolExecutor(1) as pool:
+        assert_close(run(Model(pool).op, X, mode="eager")[1][0], np.full(X.shape, 3.0))
+
+
 def test_a_workers_exception_arrives_and_the_pool_still_works(executor):
     def fwd(x):
         if x[-1] > X[-1]:

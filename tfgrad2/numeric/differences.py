@@ -11,7 +11,8 @@ from tfgrad2.errors import ContractError
 from tfgrad2.numeric import coordinates, elementwise
 from tfgrad2.numeric.layout import Array
 from tfgrad2.numeric.options import Options, parse
-from tfgrad2.numeric.problem import Problem, solve
+from tfgrad2.numeric.problem import Problem
+from tfgrad2.numeric.solve import solve
 from tfgrad2.op import Op
 
 _REMEMBERED = 1024
@@ -38,7 +39,7 @@ def finite_difference(
     Args:
         step: How far a probe moves: a number, an array that broadcasts to each input, or a tuple with
             one of these (or None) per positional argument. The default is `max(abs(x), 1)` times a root
-            of the dtype's epsilon, so give a step for an input whose natural scale is far below 1.
+            of the dtype's epsilon, so give a step for an array that mixes large and very small elements.
         method: "central" costs two calls per input element. "forward" costs one, is less accurate,
             and never probes below the input.
         wrt: The positions of the arguments to differentiate; the others get zeros. All by default.

@@ -23,6 +23,10 @@ class Options:
     executor: Executor | None
     progress: bool
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # No executor pickles, and one is often within reach of `fwd`, through the object that owns the op.
+        return Options, (self.step, self.wrt, self.probe_dtype, None, self.progress)
+
     def steps(self, op: Op) -> dict[int, Any]:
         """The step, or None for the default, of each positional argument that is to be differentiated."""
         count = len(op.inputs)

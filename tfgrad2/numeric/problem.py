@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 
 from tfgrad2 import structure
 from tfgrad2.errors import ContractError
-from tfgrad2.numeric.layout import Array, Layout, epsilon
+from tfgrad2.numeric.layout import Array, Layout, Slot, epsilon
 from tfgrad2.numeric.options import Options
 from tfgrad2.op import Op
 
 
-class _CoarseOutput(Exception):
+class CoarseOutput(Exception):
     """`fwd` answered in a dtype of this epsilon, too coarse for the default step in use."""
 
 
@@ -25,6 +25,8 @@ class Problem:
         outputs: The layout of the floating and complex outputs.
         x: The point, as a vector.
         dy: The cotangent, as a vector.
+        steps: The user's step for each of `inputs`, or None.
+        units: For each of `inputs`, the size below which its default step stops shrinking with the value.
         central: Whether probes lie on both sides of `x`, or at `x` and above it.
         output_epsilon: The epsilon of what `fwd` returns, where that has proved coarser than the probes.
         padded_rank: In a stack, inputs of a lower rank get axes of size 1 after the leading one.
@@ -41,7 +43,7 @@ class Problem:
     def _read_inputs(self, op: Op, options: Options) -> None:
         steps = options.steps(op)
         self._fixed: list[Array | None] = []
-        self._steps = []
+        self.steps = []
         named = []
         for position, argument in enumerate(op.inputs):
             names = structure.paths(argument, f"inputs[{position}]")
@@ -52,10 +54,11 @@ class Problem:
                 self._fixed.append(None if varies else leaf)
                 if varies:
                     named.append((name, leaf))
-                    self._steps.append(steps[position])
+                    self.steps.append(steps[position])
         self.inputs = Layout(named)
+        self.units = [1.0] * len(named)
         self.x = self.inputs.pack([leaf for _, leaf in named])
-        defaults = [epsilon(leaf.dtype) for (_, leaf), step in zip(named, self._steps) if step is None]
+        defaults = [epsilon(leaf.dtype) for (_, leaf), step in zip(named, self.steps) if step is None]
         self._finest = min(defaults, default=1.0)
 
     def _read_outputs(self, op: Op, dys: tuple[Any, ...]) -> None:
@@ -75,6 +78,10 @@ class Problem:
         """The shapes of all inputs, differentiated or not."""
         return [x.shape for x in (*self.inputs.slots, *self._fixed) if x is not None]
 
+    def epsilon(self, slot: Slot) -> float:
+        """The precision of a probe of one input."""
+        return max(epsilon(slot.dtype), self.output_epsilon)
+
     def round(self, point: Array) -> Array:
         """`point` as the probes' dtypes hold it."""
         return self.inputs.pack(self.inputs.unpack(point))
@@ -82,12 +89,12 @@ class Problem:
     def bounds(self) -> tuple[Array, Array, Array]:
         """For each place of `x`: its lower probe, its upper probe, and their distance after rounding."""
         finite = np.isfinite(self.x)
-        step = np.maximum(np.abs(np.where(finite, self.x, 0.0)), 1.0)
-        for slot, given in zip(self.inputs.slots, self._steps):
+        step = np.abs(np.where(finite, self.x, 0.0))
+        for slot, given, unit in zip(self.inputs.slots, self.steps, self.units):
             if given is None:
                 # These powers balance the error of truncation against that of rounding.
                 power = 1 / 3 if self.central else 1 / 2
-                step[slot.span] *= max(epsilon(slot.dtype), self.output_epsilon) ** power
+                step[slot.span] = np.maximum(step[slot.span], unit) * self.epsilon(slot) ** power
             elif fits(given.shape, slot.shape):
                 step[slot.span] = np.repeat(np.broadcast_to(given, slot.shape), slot.parts)
             else:
@@ -109,7 +116,7 @@ class Problem:
 
     def value(self, op: Op) -> Array:
         """The outputs at `x`: those of the forward pass, unless a cast has set them apart from a probe's."""
-        finest = max(min(epsilon(slot.dtype) for slot in self.inputs.slots), self.output_epsilon)
+        finest = min(map(self.epsilon, self.inputs.slots))
         recast = [x.dtype for x in self._leaves(self.x)] != [x.dtype for x in structure.flatten(op.inputs)]
         if recast or any(epsilon(slot.dtype) > finest for slot in self.outputs.slots):
             return self.probe(self.x)
@@ -152,7 +159,7 @@ class Problem:
                     + (STACKS if leading else "If the input lies near such a change, pass a smaller step=.")
                 )
             if used and epsilon(y.dtype) > max(self._finest, self.output_epsilon):
-                raise _CoarseOutput(epsilon(y.dtype))
+                raise CoarseOutput(epsilon(y.dtype))
         vector = self.outputs.pack(ys, leading)
         if self._undefined.size:
             vector[..., self._undefined] = 0.0
@@ -194,35 +201,20 @@ STACKS = (
 )
 
 
-def solve(problem: Problem, estimate: Callable[[], Array]) -> tuple[Any, ...]:
-    """The gradients that `estimate` finds, at a step that suits the dtype in which `fwd` answers.
-
-    Only a probe shows that dtype, since `op.outputs` is already cast. A step made for float64 would
-    measure nothing but rounding in a function that answers in float32.
-    """
-    if not problem.inputs.size or not problem.dy.any():
-        return problem.gradients(np.zeros(problem.inputs.size))
-    while True:
-        try:
-            return problem.gradients(estimate())
-        except _CoarseOutput as coarse:
-            problem.output_epsilon = coarse.args[0]
+def fractions(size: int) -> Array:
+    """Distinct shares of a step. All are positive, so that a dependence on a mean does not cancel."""
+    return np.random.RandomState(0).permutation(np.linspace(1.0, 0.25, size))
 
 
 def random_point(problem: Problem) -> Array:
-    """A point between `x` and its upper probes, at which to verify a claim.
-
-    All places move the same way, so that a dependence on their mean does not cancel.
-    """
-    _, _, width = problem.bounds()
-    fractions = np.random.RandomState(0).permutation(np.linspace(1.0, 0.25, width.size))
-    return problem.round(problem.x + fractions * width / (2 if problem.central else 1))
+    """A point between `x` and its upper probes, at which to verify a claim."""
+    width = problem.bounds()[2]
+    return problem.round(problem.x + fractions(width.size) * width / (2 if problem.central else 1))
 
 
 def differs(problem: Problem, a: Array, b: Array, change: Array) -> Array:
     """Where two outputs that should be equal differ by enough to matter beside a probe's `change`."""
-    slots = problem.inputs.slots
-    rounding = max(problem.output_epsilon, *(epsilon(slot.dtype) for slot in slots))
+    rounding = max(map(problem.epsilon, problem.inputs.slots))
     return np.abs(a - b) > 1e-3 * change + 16 * rounding * np.abs(b).max(initial=0.0)
 
 

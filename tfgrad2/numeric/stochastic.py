@@ -15,7 +15,8 @@ from tfgrad2.errors import ContractError
 from tfgrad2.numeric import dispatch
 from tfgrad2.numeric.layout import Array
 from tfgrad2.numeric.options import Options, is_integer, parse
-from tfgrad2.numeric.problem import Problem, solve
+from tfgrad2.numeric.problem import Problem
+from tfgrad2.numeric.solve import solve
 from tfgrad2.op import Op
 
 # Shared by all streams, since a lock of its own would keep a gradient from pickling.
