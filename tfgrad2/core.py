@@ -127,7 +127,7 @@ class CustomOp(Wrapper):
         self._owner = owner
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
+        binds = instance is not None and isinstance(self._function, types.FunctionType)
         return types.MethodType(self, instance) if binds else self
 
     def __reduce__(self) -> Any:

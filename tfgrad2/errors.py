@@ -4,6 +4,9 @@
 class Error(Exception):
     """The base of every error that tfgrad2 raises."""
 
+    # AutoGraph keeps an exception's type only if it has this very constructor; others become StagingError.
+    __init__ = Exception.__init__
+
 
 class ContractError(Error, ValueError):
     """An argument, a result or a gradient is not what the contract or the op's declaration says."""

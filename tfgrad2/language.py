@@ -12,14 +12,14 @@ class TensorFlowCode(Wrapper):
     """A function that gets and returns tensors."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
+        return self._function(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> TensorFlowCode:
-        bind = getattr(self.__wrapped__, "__get__", None)
+        bind = getattr(self._function, "__get__", None)
         return self if instance is None or bind is None else TensorFlowCode(bind(instance, owner))
 
     def __reduce__(self) -> Any:
-        return self._global_name() or (TensorFlowCode, (portable(self.__wrapped__),))
+        return self._global_name() or (TensorFlowCode, (portable(self._function),))
 
 
 def tf_fn(f: Callable[..., Any]) -> TensorFlowCode:
@@ -42,4 +42,4 @@ def is_tf_fn(function: Any) -> bool:
 
 
 def unmarked(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function.__wrapped__ if isinstance(function, TensorFlowCode) else function
+    return function._function if isinstance(function, TensorFlowCode) else function

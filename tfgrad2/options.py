@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tfgrad2.call import Definition
 from tfgrad2.errors import ContractError
 from tfgrad2.language import is_tf_fn, unmarked
 from tfgrad2.shapes import outputs, rules
+from tfgrad2.wrapper import signature_of
 
 
 def define(fwd: Any, grad: Any, options: dict[str, Any]) -> Definition:
@@ -28,7 +29,7 @@ def define(fwd: Any, grad: Any, options: dict[str, Any]) -> Definition:
         name=name,
         fwd=fwd,
         grad=grad,
-        signature=_signature(unmarked(fwd)),
+        signature=signature_of(unmarked(fwd)),
         rule=rule,
         dtypes=dtypes,
         lock=CallLock(name) if options["stateful"] else contextlib.nullcontext(),
@@ -41,7 +42,7 @@ def _check(fwd: Any, grad: Any, jvp: Any, in_axes: Any, **options: Any) -> None:
     for role, function in {"fwd": fwd, "grad": grad, **({} if jvp is None else {"jvp": jvp})}.items():
         if not callable(function):
             raise ContractError(f"{role} must be a function {forms[role]}, but got {function!r}")
-        signature = None if role == "fwd" else _signature(unmarked(function))
+        signature = None if role == "fwd" else signature_of(unmarked(function))
         if signature is not None and not _takes_two(signature):
             raise ContractError(f"{role} is called as {forms[role]}, but it takes {signature}")
     for key in ("saves", "vectorized", "stateful"):
@@ -66,11 +67,3 @@ def _takes_two(signature: inspect.Signature) -> bool:
 def _name_of(function: Any) -> str:
     function = getattr(function, "func", function)  # A functools.partial.
     return getattr(function, "__name__", type(function).__name__)
-
-
-def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
-    """None where Python cannot tell. Ufuncs have one only on some NumPy versions, so theirs is left out too."""
-    try:
-        return None if isinstance(function, np.ufunc) else inspect.signature(function)
-    except (TypeError, ValueError):
-        return None

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import types
 from typing import Any, Callable
 
+import numpy as np
+
 
 class Wrapper:
-    __wrapped__: Callable[..., Any]
+    """Has no `__wrapped__`: a `tf.function` that gets such an object as an argument swaps in what it wraps."""
+
     __name__: str
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
+        self._function: Callable[..., Any] = vars(self).pop("__wrapped__")
+        self.__signature__ = signature_of(function) or inspect.signature(lambda *args, **kwargs: None)
 
     def __deepcopy__(self, memo: Any) -> Wrapper:
         return self  # As for any function.
@@ -22,7 +28,7 @@ class Wrapper:
     def _undecorated(self) -> Callable[..., Any]:
         """A copy of the function, named so that pickle finds it here although a decorator took its name."""
         if "_copy" not in vars(self):
-            f: Any = self.__wrapped__
+            f: Any = self._function
             copy = types.FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, f.__closure__)
             functools.update_wrapper(copy, f)
             vars(copy).pop("__wrapped__")
@@ -38,10 +44,18 @@ class Wrapper:
         return vars(self)["__qualname__"] if importable else None
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
+    """None where Python cannot tell. Ufuncs have one only on some NumPy versions, so theirs is left out too."""
+    try:
+        return None if isinstance(function, np.ufunc) else inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+
+
 def portable(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` in a form that both pickle and cloudpickle accept, even where a `Wrapper` has its name."""
     holder = _found_under_name(function) if isinstance(function, types.FunctionType) else None
-    return holder._undecorated if isinstance(holder, Wrapper) and holder.__wrapped__ is function else function
+    return holder._undecorated if isinstance(holder, Wrapper) and holder._function is function else function
 
 
 def _found_under_name(function: Any) -> Any:

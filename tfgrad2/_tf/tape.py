@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 from tensorflow.python.eager import tape as _tape
@@ -32,6 +32,18 @@ def have_tangents(tensors: Sequence[Any]) -> bool:
 def are_watched(tensors: Sequence[Any]) -> bool:
     """Whether a tape or a forward accumulator would record an op on the tensors."""
     return could_possibly_record() and (bool(_should_record(list(tensors))) or have_tangents(tensors))
+
+
+def record(label: str, outputs: list[Any], inputs: list[Any], gradient: Callable[..., Any]) -> None:
+    """Record an op on tapes, and then on forward accumulators.
+
+    Those call `gradient` at once. In TensorFlow's own order, a tape would miss what it does with the outputs.
+    """
+    if have_tangents(inputs):
+        _record.record_operation_backprop_only(label, outputs, inputs, gradient)
+        _record.record_operation_forwardprop_only(label, outputs, inputs, gradient, None)
+    else:
+        record_operation(label, outputs, inputs, gradient)
 
 
 def detached(tensor: Any) -> Any:

@@ -6,6 +6,7 @@ Stock pfor runs a callback in a `while_loop`, or fails on it (1.15, 2.0), and dr
 from __future__ import annotations
 
 import importlib
+import sys
 import threading
 from typing import Any, Callable, List, NamedTuple, Sequence
 
@@ -43,11 +44,23 @@ def _convert(converter: Converter, given: Any) -> list[Any]:
 
 def convert_op(op: Any, converter: Converter) -> None:
     """Vectorise one op with `converter`."""
-    op.pfor_converter = lambda given: _convert(converter, given)
+    op.pfor_converter = op._tfgrad2_converter = lambda given: _convert(converter, given)
+    _install()
 
 
-_installing = threading.Lock()
-_installed = False
+def in_pattern() -> bool:
+    """Whether ops made now are those of pfor's one iteration, which it rewrites and then leaves in the graph.
+
+    A `tf.function` runs every stateful op in it, these too. On 1.15 and 2.0 that fails.
+    """
+    frame: Any = sys._getframe(1)
+    depth = 0
+    while frame and frame.f_code.co_name != "func_graph_from_py_func":
+        depth += {"_pfor_impl": 1, "_convert_helper": -1}.get(frame.f_code.co_name, 0)
+        if depth > 0:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def convert_identities(find: Callable[[Any], Converter | None]) -> None:
@@ -55,23 +68,34 @@ def convert_identities(find: Callable[[Any], Converter | None]) -> None:
 
     This goes by op type, since the body of a `cond` or a loop may be rebuilt from its serialised form.
     """
-    global _installed
+    global _find
+    _find = find
+    _install()
+
+
+_find: Callable[[Any], Converter | None] = lambda op: None  # noqa: E731
+_installing = threading.Lock()
+
+
+def _install() -> None:
     with _installing:
-        if _installed:
+        if hasattr(pfor, "_tfgrad2_installed"):
             return
-        _installed = True
         stock, is_stateful = pfor._pfor_converter_registry["IdentityN"], pfor._is_stateful_pfor_op
 
         def convert(given: Any) -> Any:
-            converter = find(given.op)
+            converter = _find(given.op)
             return stock(given) if converter is None else _convert(converter, given)
 
         # pfor asks no converter about a stateless op without a stacked input. It copies it, and tapes then
         # use the stock gradient.
         def needs_converter(op: Any) -> bool:
-            return is_stateful(op) or (getattr(op, "type", None) == "IdentityN" and find(op) is not None)
+            if hasattr(op, "_tfgrad2_converter") or is_stateful(op):
+                return True
+            return getattr(op, "type", None) == "IdentityN" and _find(op) is not None
 
         pfor._pfor_converter_registry["IdentityN"], pfor._is_stateful_pfor_op = convert, needs_converter
+        pfor._tfgrad2_installed = True
 
 
 def map_stacked(function: Callable[[list[Any]], Any], tensors: Sequence[Any], stacked: Sequence[bool]) -> Any:
@@ -94,4 +118,5 @@ def reads_iteration(batch: Batch, results: Sequence[Any], since: int, stops: Seq
     outside = {id(inner): outer for outer, inner in getattr(graphs.current(), "captures", ())}
     sources = [outside.get(id(t), t) for t in graphs.walk_back(results, since, stops, every_op=True)]
     replaced = {id(op) for op in batch.loop_ops if op.inputs and op.type != "ReadVariableOp"}
-    return any(id(getattr(tensor, "op", None)) in replaced for tensor in sources)
+    given = {id(tensor) for tensor in stops}
+    return any(id(t) not in given and id(getattr(t, "op", None)) in replaced for t in sources)

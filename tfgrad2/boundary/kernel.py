@@ -102,7 +102,9 @@ class Kernel:
 
     def _run(self, level: int, operands: list[Any], lead: tuple[int, ...]) -> list[Any]:
         if level == len(self.maps):
-            return self._forward(operands, lead) if self.role == "fwd" else self._derivative(operands, lead)
+            if self.role == "fwd":
+                return self._forward(operands[: len(self._inputs)], lead)
+            return self._derivative(operands, lead)
         axes, inner = self.maps[level], functools.partial(self._run, level + 1)
         shapes = [array.shape[len(lead) :] for array in operands]
         size = axes.example_shapes(shapes, self.call.name)[0]

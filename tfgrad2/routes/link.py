@@ -92,7 +92,7 @@ def tag(link: Link, operands: Sequence[Any]) -> list[Any]:
     with graphs.current().gradient_override_map({"IdentityN": link.name}), tape.stop_recording():
         results = tf.identity_n(list(operands), name=node_name(link.label))
     outputs = link.adopt(operands, results)
-    tape.record_operation(link.label, outputs, list(operands), link.taped)
+    tape.record(link.label, outputs, list(operands), link.taped)
     return outputs
 
 

@@ -1,4 +1,7 @@
-"""The route of eager code and `tf.function`: `tf.custom_gradient`, with a faster path for eager calls."""
+"""The route of eager code and `tf.function`: `tf.custom_gradient`, with a faster path for eager calls.
+
+Forward mode goes around `tf.custom_gradient`, which there asks for the gradient before its outputs exist.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import tensorflow as tf
 
 from tfgrad2._tf import registry, tape
 from tfgrad2._tf.hooks.state import suspended
-from tfgrad2.routes.link import Backward, Link
+from tfgrad2.routes.link import Backward, Link, tag
 
 #: Whether eager calls record on the tape directly. `tf.custom_gradient` is the reference and the fallback.
 fast_path = os.environ.get("TFGRAD2_FAST_PATH") != "0"
@@ -22,6 +25,8 @@ def attach(
         return _eager(label, outputs, inputs, backward)
     link = Link(label, backward, len(outputs), len(inputs))
     operands = outputs + inputs + closed
+    if tape.have_tangents(operands):
+        return tag(link, operands)
 
     def gradient(*dys: Any) -> list[Any]:
         return link.taped(*dys)[len(outputs) :]
@@ -41,9 +46,9 @@ def _eager(label: str, outputs: list[Any], inputs: list[Any], backward: Backward
         with suspended():
             return backward(inputs, results, list(dys))
 
-    if fast_path:
+    if fast_path or tape.have_tangents(inputs):
         results = outputs
-        tape.record_operation(label, results, inputs, gradient)
+        tape.record(label, results, inputs, gradient)
     else:
         results = tf.custom_gradient(lambda *_: (outputs, gradient))(*inputs)
     return list(results)

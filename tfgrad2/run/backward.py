@@ -66,7 +66,7 @@ class Pullback:
 
         def backward(linked: list[Any], outputs: list[Any], cotangents: list[Any]) -> list[Any]:
             tangents = [_dense(v, g) for v, g in zip(cotangents, outputs)]
-            onward = [tf.cast(guard.is_nonzero(tangents), tf.float32)] if is_callback else tangents
+            onward = [guard.signal(tangents)] if is_callback else tangents
             return [
                 *onward,
                 *[None] * (end - start),

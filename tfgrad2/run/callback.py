@@ -58,7 +58,7 @@ def _build(kernel: Kernel, operands: list[Any]) -> list[Any]:
         )
         callbacks.register(token, callback)
     # Constant folding would keep a handle's number, and drop its object.
-    stateful = definition.stateful or kernel.object_result is not None
+    stateful = (definition.stateful or kernel.object_result is not None) and not vectorize.in_pattern()
     op = callbacks.build(token, operands + extra, dtypes, stateful, f"{node_name(call.name)}_{kernel.role}")
     vectorize.convert_op(op, functools.partial(_vectorized, kernel, len(operands)))
     for result, shape in zip(op.outputs, shapes):
@@ -69,5 +69,8 @@ def _build(kernel: Kernel, operands: list[Any]) -> list[Any]:
 def _vectorized(kernel: Kernel, count: int, batch: vectorize.Batch) -> tuple[list[Any], bool]:
     operands, stacked = batch.tensors[:count], batch.stacked[:count]
     if not any(stacked):
-        return _build(kernel, operands), False
+        if kernel.role != "fwd" or not kernel.call.definition.stateful:
+            return _build(kernel, operands), False
+        # Each iteration makes its own call, which may draw random numbers. A spare operand tells how many.
+        operands, stacked = [*operands, tf.zeros([batch.size])], [*stacked, True]
     return _build(kernel.mapped(stacked), operands), True

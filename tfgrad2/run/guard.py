@@ -50,7 +50,8 @@ def refuse(name: str, what: str, values: Sequence[Any], sources: Sequence[Any]) 
     message, compiled = f"{name}: {_REASONS[what]}", graphs.in_xla()
 
     def backward(inputs: list[Any], _: list[Any], cotangents: list[Any]) -> list[Any]:
-        arrived = is_nonzero(cotangents)
+        cotangents = [tf.convert_to_tensor(t) for t in cotangents if t is not None]
+        arrived = _is_nonzero(cotangents)
         if tf.executing_eagerly():
             if arrived:
                 raise UnsupportedError(message)
@@ -62,6 +63,7 @@ def refuse(name: str, what: str, values: Sequence[Any], sources: Sequence[Any]) 
             zero = tf.strings.to_number(
                 tf.gather(["0", f"UnsupportedError: {message}"], tf.cast(arrived, tf.int32))
             )
+        zero *= signal(cotangents)
         return [tf.zeros_like(x) + tf.cast(zero, x.dtype) for x in inputs]
 
     if not tf.executing_eagerly() and graphs.in_stored_gradient():
@@ -71,9 +73,13 @@ def refuse(name: str, what: str, values: Sequence[Any], sources: Sequence[Any]) 
     return [next(linked) if is_differentiable(value) else value for value in values]
 
 
-def is_nonzero(cotangents: Sequence[Any]) -> Any:
-    dense = [tf.convert_to_tensor(t) for t in cotangents if t is not None]
-    wide = [
-        tf.cast(t, tf.float32) if t.dtype.size < 4 else t for t in dense
-    ]  # Old versions lack half kernels.
+def signal(cotangents: Sequence[Any]) -> Any:
+    """A scalar that is zero only if all cotangents are. It is differentiable, since forward mode transposes it."""
+    total = tf.add_n([tf.reduce_sum(tf.cast(tf.math.real(t), tf.float32)) for t in cotangents])
+    return tf.cast(_is_nonzero(cotangents), tf.float32) + (total - tf.stop_gradient(total))
+
+
+def _is_nonzero(cotangents: Sequence[Any]) -> Any:
+    # Old versions lack these kernels for half precision.
+    wide = [tf.cast(t, tf.float32) if t.dtype.size < 4 else t for t in cotangents]
     return tf.reduce_any([tf.reduce_any(tf.not_equal(t, tf.zeros_like(t))) for t in wide])

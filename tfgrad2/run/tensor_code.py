@@ -23,7 +23,7 @@ from tfgrad2.run import conform, guard
 from tfgrad2.shapes.dims import Spec
 
 _NUMPY_HABIT = re.compile(
-    r"symbolic.*numpy array|Tensor' object has no attribute|as a Python `bool`|does not support item assignment"
+    r"symbolic.*numpy array|Tensor'? object has no attribute|as a Python `bool`|does not support item assignment"
     r"|(Iterating|iterating) over.*tf\.Tensor|only iterable when eager|len is not well defined|not '\w*Tensor'",
     re.DOTALL,
 )

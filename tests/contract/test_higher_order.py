@@ -1,0 +1,167 @@
+"""Second derivatives and forward mode are right, or refused: no term is dropped."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.contract.ops import X, cube, cube_fwd, cube_grad, each_language, gradient_of, numpy_code
+from tests.support import TF, assert_close, raises
+from tfgrad2 import UnsupportedError, tf_fn, with_gradient
+from tfgrad2.testing import run
+
+six_x = with_gradient(lambda x: 6 * x, lambda op, dy: 6 * dy)
+slope = with_gradient(lambda x: 3 * x**2, tf_fn(lambda op, dy: dy * six_x(op.inputs[0])))
+composed = with_gradient(cube_fwd, tf_fn(lambda op, dy: dy * slope(op.inputs[0])))
+
+
+def plus_square(op):
+    return lambda x: op(x) + x**2
+
+
+@pytest.mark.parametrize("jvp", [None, cube_grad], ids=["plain", "jvp"])
+def test_a_numpy_gradient_is_not_differentiated_again(mode, jvp):
+    op = with_gradient(cube_fwd, cube_grad, jvp=jvp, name="cube")
+    with raises(UnsupportedError, "cube", "tf_fn(lambda op, dy: dy * slope(op.inputs[0]))"):
+        run(gradient_of(plus_square(op)), X, mode=mode)
+
+
+def test_nor_is_it_differentiated_for_dy(mode):
+    with raises(UnsupportedError, "cube"):
+        run(lambda x, w: gradient_of(lambda t: w * cube(t))(tf.constant(X)), X, 2.0, mode=mode)
+
+
+def test_the_composed_recipe_gives_any_order(mode):
+    assert_close(run(gradient_of(plus_square(composed)), X, mode=mode)[1][0], [8, 14])
+    assert_close(run(gradient_of(gradient_of(plus_square(composed))), X, mode=mode)[1][0], [6, 6])
+
+
+@each_language
+@pytest.mark.parametrize("jvp", [False, True], ids=["plain", "jvp"])
+def test_a_tf_fn_gradient_is_differentiated_through_outputs_and_dy(mode, code, jvp):
+    grad = tf_fn(lambda op, dy: op.outputs[0] * dy)
+    exp = with_gradient(tf_fn(tf.exp) if code is tf_fn else np.exp, grad, jvp=grad if jvp else None)
+    assert_close(run(gradient_of(lambda x: exp(x) ** 2), X, mode=mode)[1][0], 4 * np.exp(2 * X))
+
+
+@each_language
+def test_a_saved_value_is_not_taken_for_a_constant(mode, code):
+    op = with_gradient(
+        code(lambda x: (x**3, 3 * x**2)), tf_fn(lambda op, dy: op.saved * dy), saves=True, name="kept"
+    )
+    with raises(UnsupportedError, "kept", "higher order"):
+        run(gradient_of(plus_square(op)), X, mode=mode)
+
+
+def test_numpy_inside_an_eager_tf_fn_gradient_is_not_differentiated_again():
+    op = with_gradient(
+        cube_fwd, tf_fn(lambda op, dy: 3 * np.square(op.inputs[0]) * np.asarray(dy)), name="cube"
+    )
+    with raises(UnsupportedError, "cube"):
+        run(gradient_of(plus_square(op)), X, mode="eager")
+
+
+@pytest.mark.parametrize("wrap", [numpy_code, tf.function], ids=["inline", "function"])
+@pytest.mark.parametrize("code", [numpy_code, tf_fn], ids=["np", "tf"])
+def test_first_order_use_under_persistent_and_nested_tapes(mode, wrap, code):
+    op = with_gradient(code(lambda x: (x**3, 3 * x**2)), code(lambda op, dy: op.saved * dy), saves=True)
+
+    def fn(x):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            y = wrap(lambda x: op(x))(x)
+        return y, tape.gradient(y, x), tape.gradient(y, x)
+
+    (_, first, again), (dx,) = run(fn, X, mode=mode, dy=(1, None, None))
+    assert_close([first, again, dx], [[3, 12]] * 3)
+
+
+def test_a_zero_cotangent_is_no_second_derivative(mode):
+    assert_close(run(lambda x: 0 * gradient_of(cube)(x) + x, X, mode=mode)[1][0], [1, 1])
+
+
+forward_mode = pytest.mark.skipif(TF < (2, 1), reason="tf.autodiff.ForwardAccumulator is new in 2.1")
+
+
+def tangent_of(fn, mode, *inputs):
+    """The directional derivative along ones, with the accumulator where `mode` has the tape."""
+
+    def accumulate(fn, *xs):
+        with tf.autodiff.ForwardAccumulator(list(xs), [tf.ones_like(x) for x in xs]) as accumulator:
+            y = fn(*xs)
+        return accumulator.jvp(y)
+
+    if mode == "tape_over_function":
+        return accumulate(tf.function(fn, autograph=False), *map(tf.convert_to_tensor, inputs))
+    if mode == "graph":
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            return session.run(accumulate(fn, *map(tf.convert_to_tensor, inputs)))
+    wrap = numpy_code if mode == "eager" else tf.function
+    return wrap(lambda *xs: accumulate(fn, *xs))(*map(tf.convert_to_tensor, inputs))
+
+
+@forward_mode
+@pytest.mark.parametrize("grad_is", [numpy_code, tf_fn], ids=["np_grad", "tf_grad"])
+@each_language
+def test_jvp_serves_forward_mode(mode, code, grad_is):
+    op = with_gradient(cube_fwd, grad_is(lambda op, dy: 5 * dy), jvp=code(cube_grad))
+    assert_close(tangent_of(lambda x: op(x), mode, X), [3, 12])
+
+
+@forward_mode
+@each_language
+def test_jvp_with_several_inputs_and_outputs_and_a_saved_value(mode, code):
+    def jvp(op, tx, tn, tw):
+        assert tn is None
+        return tx * op.inputs[2] + op.inputs[0] * tw, op.saved * tx, None
+
+    op = with_gradient(
+        code(lambda x, n, w: ((x * w, x * x, x > 0), 2 * x)),
+        code(lambda op, a, b, _: (a * op.inputs[2] + b * op.saved, None, a * op.inputs[0])),
+        jvp=code(jvp),
+        saves=True,
+        dtype=(None, None, bool),
+    )
+    assert_close(tangent_of(lambda x, w: op(x, 1, w)[:2], mode, X, 3.0), [[4, 5], [2, 4]])
+
+
+@forward_mode
+def test_forward_mode_without_jvp_is_right_or_refused(mode):
+    assert_close(tangent_of(lambda x: composed(x), mode, X), [3, 12])
+    with raises(UnsupportedError, "cube", "jvp="):
+        tangent_of(lambda x: cube(x), mode, X)
+
+
+@forward_mode
+def test_a_gradient_that_ignores_dy_gives_no_tangent(mode):
+    op = with_gradient(cube_fwd, tf_fn(lambda op, dy: 20 * op.inputs[0]), name="deaf")
+    with raises(UnsupportedError, "deaf", "jvp="):
+        tangent_of(lambda x: op(x), mode, X)
+
+
+@forward_mode
+def test_forward_over_reverse_is_right_or_refused(mode):
+    assert_close(tangent_of(gradient_of(plus_square(composed)), mode, X), [8, 14])
+    with raises(UnsupportedError, "cube"):
+        tangent_of(gradient_of(plus_square(with_gradient(cube_fwd, cube_grad, jvp=cube_grad))), mode, X)
+
+
+@forward_mode
+def test_reverse_over_forward_is_right_or_refused():
+    def second(op):
+        return run(lambda x: tangent_of(plus_square(op), "eager", x), X, mode="eager")[1][0]
+
+    assert_close(second(with_gradient(cube_fwd, cube_grad, jvp=tf_fn(cube_grad))), [8, 14])
+    with raises(UnsupportedError, "NumPy jvp"):
+        second(with_gradient(cube_fwd, cube_grad, jvp=cube_grad))
+
+
+@forward_mode
+@pytest.mark.parametrize("outer", ["tape", "accumulator"])
+def test_forward_mode_is_differentiated_through_the_outputs(mode, outer):
+    exp = with_gradient(np.exp, tf_fn(lambda op, dy: op.outputs[0] * dy))
+
+    def first(x):
+        return tangent_of(exp, "eager", x) + x
+
+    second = run(first, X, mode=mode)[1][0] if outer == "tape" else tangent_of(first, mode, X)
+    assert_close(second, np.exp(X) + 1)
