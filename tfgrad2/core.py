@@ -18,7 +18,7 @@ from tfgrad2.call import Call, Definition
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.export import stored
 from tfgrad2.language import is_tf_fn, unmarked
-from tfgrad2.routes.link import is_differentiable
+from tfgrad2.routes.link import is_differentiable, watch_vectorization
 from tfgrad2.run import backward, callback, conform, examples, numpy_forward, tensor_code
 from tfgrad2.shapes.dims import Spec
 from tfgrad2.wrapper import Wrapper, portable
@@ -114,6 +114,7 @@ class CustomOp(Wrapper):
         self._takes_self = next(iter(parameters), None) in ("self", "cls")
         if definition.export_name is not None:
             stored.serve(self, self._definition, definition.export_name)
+            watch_vectorization()  # A loaded model may hold this op although it is never called.
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         is_method = bool(args) and (self._takes_self or (self._owner and isinstance(args[0], self._owner)))

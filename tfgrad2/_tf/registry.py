@@ -12,6 +12,7 @@ from tfgrad2._tf import graphs
 from tfgrad2._tf.autograph import unconverted
 
 _ATTRIBUTE = "_gradient_op_type"
+_LINK = "_tfgrad2_outputs"
 _entries = ops._gradient_registry._registry
 
 
@@ -39,6 +40,18 @@ def registered(op: Any) -> Any:
     """What `register` was given for the name that an op carries, or None."""
     entry = _entries.get(gradient_name(op), {}).get("type")
     return entry.reference() if hasattr(entry, "reference") else None
+
+
+def mark_link(op: Any, outputs: int) -> None:
+    """Note on a link how many outputs it has. Unlike its gradient's name, this survives saving and loading."""
+    op._set_attr(_LINK, attr_value_pb2.AttrValue(i=outputs))
+
+
+def link_outputs(op: Any) -> int | None:
+    try:
+        return op.get_attr(_LINK)
+    except ValueError:
+        return None
 
 
 def rename(op: Any, name: str) -> None:

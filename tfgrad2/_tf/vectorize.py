@@ -32,6 +32,9 @@ class Batch(NamedTuple):
 #: From a batch to an op's outputs, and whether they are stacked.
 Converter = Callable[[Batch], "tuple[List[Any], bool]"]
 
+_finders: set[Callable[[Any], Converter | None]] = set()
+_installing = threading.Lock()
+
 
 def _convert(converter: Converter, given: Any) -> list[Any]:
     tensors, stacked = [i.t for i in given.inputs], [i.is_stacked for i in given.inputs]
@@ -68,13 +71,12 @@ def convert_identities(find: Callable[[Any], Converter | None]) -> None:
 
     This goes by op type, since the body of a `cond` or a loop may be rebuilt from its serialised form.
     """
-    global _find
-    _find = find
+    _finders.add(find)
     _install()
 
 
-_find: Callable[[Any], Converter | None] = lambda op: None  # noqa: E731
-_installing = threading.Lock()
+def _find(op: Any) -> Converter | None:
+    return next(filter(None, (find(op) for find in _finders)), None)
 
 
 def _install() -> None:

@@ -47,7 +47,8 @@ class Link:
         """Take over the op that made `results` from `operands`, and return its linked outputs."""
         self._operands, self._results = list(operands), list(results[: self.outputs])
         registry.register(self.name, self)
-        vectorize.convert_identities(_find_converter)
+        registry.mark_link(results[0].op, self.outputs)
+        watch_vectorization()
         return list(self._results)
 
     def __call__(self, op: Any, *dys: Any) -> list[Any]:
@@ -96,9 +97,23 @@ def tag(link: Link, operands: Sequence[Any]) -> list[Any]:
     return outputs
 
 
+def watch_vectorization() -> None:
+    """Keep `tf.vectorized_map` from dropping the gradients of links, as it drops all custom gradients."""
+    vectorize.convert_identities(_find_converter)
+
+
 def _find_converter(op: Any) -> vectorize.Converter | None:
-    link = registry.registered(op)
-    return functools.partial(_vectorized, link) if isinstance(link, Link) else None
+    outputs = registry.link_outputs(op)
+    if outputs is None:
+        return None
+
+    def stored_backward(*_: Any) -> list[Any]:
+        raise UnsupportedError(
+            f"{op.name}: the gradient of a loaded op cannot be taken through tf.vectorized_map. Use tf.map_fn."
+        )
+
+    link = registry.registered(op) or Link(op.name, stored_backward, outputs, len(op.inputs) - outputs)
+    return functools.partial(_vectorized, link)
 
 
 def _vectorized(link: Link, batch: vectorize.Batch) -> tuple[list[Any], bool]:
