@@ -1,18 +1,79 @@
-"""Ops on the symbolic tensors of a functional Keras model."""
+"""Ops as Keras layers, which is what a call on the symbolic tensors of a functional model needs."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import inspect
+from typing import Any, Callable, TypeVar, cast
+
+import tensorflow as tf
 
 from tfgrad2 import structure
-from tfgrad2.errors import UnsupportedError
+from tfgrad2._tf import keras
+from tfgrad2._tf.autograph import unconverted
+from tfgrad2._tf.tensors import EagerTensor
+from tfgrad2.layers import classes, functions
+from tfgrad2.layers.plan import Plan, Slot
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def has_symbolic(args: tuple[Any, ...]) -> bool:
-    return any(
-        type(leaf).__name__ == "KerasTensor" for leaf in structure.flatten(args, structure.is_input_leaf)
-    )
+    """Whether a call has to become a layer. Every call of an op asks, so the usual case comes first."""
+    for arg in args:
+        if type(arg) is not EagerTensor:
+            break
+    else:
+        return False
+    leaves = structure.flatten(args, structure.is_input_leaf)
+    # Beside another graph tensor, which a layer could not hold, a TF1 Keras tensor is an ordinary one.
+    return any(map(keras.is_symbolic, leaves)) and not any(map(_is_plain_graph_tensor, leaves))
+
+
+def _is_plain_graph_tensor(leaf: Any) -> bool:
+    if tf.executing_eagerly() or not isinstance(leaf, tf.Tensor) or isinstance(leaf, EagerTensor):
+        return False
+    return not keras.is_symbolic(leaf) and leaf.op.type != "Const"
 
 
 def call_as_layer(op: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    raise UnsupportedError(f"{op.__name__}: call the op inside a Keras layer, not on a symbolic tensor.")
+    """Call a layer that takes the symbolic tensors among the arguments, and holds the rest."""
+    inputs: list[Any] = []
+
+    def slot(leaf: Any) -> Any:
+        if not keras.is_symbolic(leaf):
+            return leaf
+        inputs.append(leaf)
+        return Slot(len(inputs) - 1)
+
+    plan = Plan.of(op, args, keywords).map(slot)
+    layer = classes.of(keras.package_of(inputs[0]))["OpLayer"](plan)
+    return layer(inputs if len(inputs) > 1 else inputs[0])
+
+
+def recipe(name: str) -> Callable[[Function], Function]:
+    """Mark a function of `x` that Keras files store as `name`. It trains no variable that it is given."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        index = list(signature.parameters).index("x")
+
+        @functools.wraps(function)
+        def call(*args: Any, **keywords: Any) -> Any:
+            if has_symbolic(args[index : index + 1] or (keywords.get("x"),)):
+                return call_as_layer(call, args, keywords)
+            return function(*args, **keywords)
+
+        # tf.function replaces an argument that has `__wrapped__` with what it wraps.
+        del vars(call)["__wrapped__"]
+        vars(call)["__signature__"] = signature
+        functions.recipes[name] = call
+        return cast(Function, unconverted(call))
+
+    return decorate
+
+
+def register() -> None:
+    """Let each Keras that is already imported load tfgrad2's layers."""
+    for package in keras.imported():
+        classes.of(package)

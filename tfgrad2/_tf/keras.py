@@ -1,0 +1,149 @@
+"""The several Keras packages that TensorFlow has had, each known by its name.
+
+Up to 2.5 it is `tensorflow.python.keras`, then `keras`, which is Keras 3 from 2.16. From then on Keras 2 is
+`tf_keras`, and one process can hold both. Nothing here imports a Keras that is not in use.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import ops
+
+from tfgrad2._tf.version import VERSION
+from tfgrad2.errors import UnsupportedError
+
+_BUILT_IN = "tensorflow.python.keras"
+_PACKAGES = (_BUILT_IN,) if VERSION < (2, 6) else ("keras", "tf_keras")
+
+#: Keras 3 tells weights apart by their wrappers, so layers that share a variable share its wrapper.
+_wrappers: weakref.WeakValueDictionary[tuple[int, bool], Any] = weakref.WeakValueDictionary()
+
+
+def _package_of_class(cls: type) -> str:
+    return _BUILT_IN if cls.__module__.startswith(_BUILT_IN) else cls.__module__.split(".")[0]
+
+
+def default() -> str:
+    """The package behind `tf.keras`."""
+    return _package_of_class(tf.keras.layers.Layer)
+
+
+def imported() -> list[str]:
+    return [package for package in _PACKAGES if hasattr(sys.modules.get(package), "layers")]
+
+
+def api(package: str) -> Any:
+    """The public names of a package. Before 2.16 only `tf.keras` has them all."""
+    return sys.modules[package] if package == "tf_keras" or is_keras_3(package) else tf.keras
+
+
+def is_keras_3(package: str) -> bool:
+    return hasattr(sys.modules[package], "Operation")
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether a value stands for a tensor of a functional model that is being put together.
+
+    Before 2.4, and without eager execution, that is a graph tensor, which is an ordinary one inside a layer.
+    """
+    if not isinstance(value, tf.Tensor):
+        return type(value).__name__ == "KerasTensor"
+    if isinstance(value, ops.EagerTensor):
+        return False
+    if tf.executing_eagerly():
+        return getattr(value.graph, "name", None) == "keras_graph"
+    return (
+        hasattr(value, "_keras_history")
+        and value.graph is tf.compat.v1.get_default_graph()
+        and not value.graph.building_function
+        and _package_of_tensor(value) in _PACKAGES
+        and not in_call(_package_of_tensor(value))
+    )
+
+
+def _package_of_tensor(tensor: Any) -> str:
+    if not isinstance(tensor, tf.Tensor):
+        return _package_of_class(type(tensor))
+    if not hasattr(tensor, "_keras_history"):
+        return default()
+    return next(_package_of_class(c) for c in type(tensor._keras_history[0]).__mro__ if c.__name__ == "Layer")
+
+
+def package_of(symbolic: Any) -> str:
+    package = _package_of_tensor(symbolic)
+    if package not in _PACKAGES:
+        raise UnsupportedError(
+            f"tfgrad2 needs the Keras that goes with TensorFlow {tf.__version__}, but got a tensor of "
+            f"{package}. Build the model with tf.keras."
+        )
+    return package
+
+
+def _module(package: str, path: str) -> Any:
+    return sys.modules.get(f"{package}.src.{path}") or sys.modules[f"{package}.{path}"]
+
+
+def in_call(package: str) -> bool:
+    """Whether a layer of that package is running on this thread."""
+    if is_keras_3(package):
+        state = _module(package, "backend.common.global_state")
+        return state.get_global_attribute("current_call_ctx") is not None
+    return _module(package, "engine.base_layer_utils").call_context().in_call
+
+
+def saving() -> str | None:
+    """ "SavedModel" or "file" if Keras is writing one. `get_config` has no other way to tell."""
+    frame: Any = sys._getframe(1)
+    found = None
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("keras.", "tf_keras.", "tensorflow.")):
+            if "saved_model" in module:
+                return "SavedModel"
+            if frame.f_code.co_name in ("save_model", "save_model_to_hdf5"):
+                found = "file"
+        frame = frame.f_back
+    return found
+
+
+def register(package: str, cls: type) -> None:
+    """Let Keras store a class as `tfgrad2>Name`, and find it again."""
+    utils = api(package).utils
+    if hasattr(utils, "register_keras_serializable"):
+        utils.register_keras_serializable("tfgrad2")(cls)
+    else:  # Before 2.1 the stored name is the class's own.
+        cls.__name__ = f"tfgrad2>{cls.__name__}"
+        utils.get_custom_objects()[cls.__name__] = cls
+
+
+def is_variable(value: Any) -> bool:
+    kinds = [sys.modules[package].Variable for package in imported() if is_keras_3(package)]
+    return isinstance(value, (tf.Variable, *kinds))
+
+
+def track(package: str, layer: Any, variable: Any, name: str, trainable: bool) -> None:
+    """Make an existing variable a weight of a layer. Assigning it would follow the variable's own flag."""
+    if not is_keras_3(package):
+        layer._track_trackable(variable, name)
+        (layer._trainable_weights if trainable else layer._non_trainable_weights).append(variable)
+        _module(package, "backend").track_variable(variable)  # So that a TF1 session initialises it.
+        return
+    if isinstance(variable, tf.Variable) or variable.trainable != trainable:
+        inner = variable if isinstance(variable, tf.Variable) else variable._value
+        variable = _wrappers.get((id(inner), trainable))
+        if variable is None:
+            variable = _wrappers[id(inner), trainable] = api(package).Variable(
+                tf.zeros_like(inner), dtype=inner.dtype.name, trainable=trainable, name=name
+            )
+            variable._value = inner
+    layer._track_variable(variable)
+
+
+def value_of(variable: Any) -> Any:
+    with tf.init_scope():
+        return np.asarray(variable.numpy() if tf.executing_eagerly() else tf.keras.backend.get_value(variable))
