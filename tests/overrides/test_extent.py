@@ -33,6 +33,11 @@ def branch(body, x):
     return tf.cond(tf.reduce_sum(x) > -100, lambda: body(x), lambda: x)
 
 
+def recomputed(body, x):
+    with tf.compat.v1.variable_scope("", use_resource=True):  # Up to 2.0, tf.recompute_grad insists.
+        return tf.recompute_grad(body)(x)
+
+
 #: Ways to call a function, and how many times each applies it.
 CALLS = {
     "inline": (lambda f, x: f(x), 1),
@@ -42,7 +47,7 @@ CALLS = {
     "while_loop": (loop, 2),
     "map_fn": (tf.map_fn, 1),
     "function_in_cond": (lambda f, x: branch(traced(f), x), 1),
-    "recompute_grad": (lambda f, x: tf.recompute_grad(f)(x), 1),
+    "recompute_grad": (lambda f, x: recomputed(f, x), 1),
     "py_function": (lambda f, x: tf.reshape(tf.py_function(f, [x], x.dtype), [3]), 1),
 }
 
@@ -51,6 +56,11 @@ CALLS = {
 def call(request, mode):
     if mode != "graph":
         request.getfixturevalue("control_flow_v2")
+    if (request.param, mode) == ("py_function", "tape_over_function") and TF < (2, 10):
+        try:
+            gradient(lambda x: CALLS["py_function"][0](relu, x), mode=mode)
+        except TypeError:
+            pytest.skip("This TensorFlow cannot differentiate tf.py_function under a tape over a function")
     return CALLS[request.param]
 
 
@@ -97,7 +107,10 @@ def test_custom_gradient_keeps_its_identity_n(mode):
 
 def test_recompute_grad_adds_no_overridden_op(overridden):
     rules = {"AddV2": lambda op, dy: (5 * dy, None)}
-    model = tf.recompute_grad(lambda x: tf.raw_ops.AddV2(x=x, y=1.0))
+
+    def model(x):
+        return recomputed(lambda x: tf.raw_ops.AddV2(x=x, y=1.0), x)
+
     assert overridden(rules, model, X)[1][0].tolist() == [5.0] * 3
 
 

@@ -20,7 +20,8 @@ from tests.overrides.support import (
     tripling,
     under,
 )
-from tests.support import raises, run_python
+from tests.support import TF, raises, run_python
+from tfgrad2._tf.hooks.state import suspended
 from tfgrad2.testing import run
 
 SPEC = tf.TensorSpec([3], tf.float32)
@@ -30,11 +31,13 @@ REVERSE = {"Identity": lambda op, dy: -dy}
 pytestmark = pytest.mark.usefixtures("control_flow_v2")
 
 
-def save(function, path, **attributes):
+def save(function, path):
     module = tf.Module()
-    vars(module).update(attributes)
     module.f = tf.function(function, input_signature=[SPEC], autograph=False)
-    tf.saved_model.save(module, str(path), signatures=module.f)
+    options = (
+        {"options": tf.saved_model.SaveOptions(experimental_custom_gradients=True)} if TF >= (2, 6) else {}
+    )
+    tf.saved_model.save(module, str(path), signatures=module.f, **options)
     return str(path)
 
 
@@ -76,7 +79,8 @@ def signature(function, path):
 
 
 def wrapped_graph_def(function, path):
-    graph_def = as_graph_def(function)
+    with suspended():  # The ops of a graph that is built in a scope are overridden, as in TF1.
+        graph_def = as_graph_def(function)
     return wrapped(lambda x: call_graph_def(graph_def, x), path)
 
 
@@ -108,7 +112,9 @@ def test_made_before_the_scope(mode, kind, tmp_path):
 @pytest.mark.parametrize("make", [concrete, loaded])
 @pytest.mark.parametrize("how", ["eager", "tape_over_function"])
 def test_calls_nested_in_a_stored_function(body, make, how, tmp_path):
-    assert gradient(under(RELU, make(body, tmp_path)), mode=how) == TRIPLED
+    function = make(body, tmp_path)
+    assert gradient(function, mode=how) == OWN  # This rewrites the function's graph.
+    assert gradient(under(RELU, function), mode=how) == TRIPLED
 
 
 def test_made_in_the_scope(kind, tmp_path):
@@ -198,12 +204,54 @@ def test_loaded_variables_and_structures(tmp_path):
     assert float(tape.gradient(result["y"], module.weight)) == 15.0
 
 
-def test_custom_gradient_in_a_concrete_function_stays():
-    @tf.custom_gradient
-    def doubled(x):
-        return x + 0, lambda dy: 2 * dy
+@tf.custom_gradient
+def times_output(x):
+    """Its gradient closes over the input and over a tensor in between."""
+    y = x + 1
+    return y + 0, lambda dy: dy * y + 0 * x
 
-    assert gradient(under(RELU, concrete(lambda x: doubled(relu(x)), None))) == [0.0, 6.0, 6.0]
+
+@pytest.mark.parametrize(
+    "function, expected",
+    [
+        (lambda x: relu(times_output(x)), [0.0, 9.0, 12.0]),
+        (lambda x: relu(traced(times_output)(x)), [0.0, 9.0, 12.0]),
+        (lambda x: relu(tfgrad2.reverse_gradient(x, 2.0)), [0.0, -6.0, -6.0]),
+        (
+            lambda x: relu(tfgrad2.with_gradient(np.square, lambda op, dy: op.inputs[0] * dy)(x)),
+            [-3.0, 6.0, 9.0],
+        ),
+    ],
+)
+def test_custom_gradient_in_a_concrete_function_stays(mode, function, expected):
+    function = concrete(function, None)
+    assert gradient(under(RELU, function), mode=mode) == expected
+
+
+@pytest.mark.skipif(TF < (2, 6), reason="TensorFlow cannot save a custom gradient before 2.6")
+def test_saved_custom_gradient_stays(tmp_path):
+    assert gradient(under(RELU, loaded(lambda x: relu(times_output(x)), tmp_path))) == [0.0, 9.0, 12.0]
+
+
+@pytest.mark.parametrize("make", [concrete] + [loaded] * (TF >= (2, 6)))
+def test_stored_recompute_grad_is_refused(make, tmp_path):
+    function = make(lambda x: tf.recompute_grad(relu)(x), tmp_path)
+    with raises(tfgrad2.UnsupportedError, "tf.recompute_grad"):
+        gradient(under(RELU, function))
+
+
+def test_tf1_saved_model_with_variables_and_training_ops(tmp_path):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, weight = v1.placeholder(tf.float32, [3]), v1.Variable(2.0, use_resource=True)
+        y = relu(weight * x)
+        v1.train.GradientDescentOptimizer(0.1).minimize(y)
+        session.run(weight.initializer)
+        v1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": y})
+    with tripling():
+        model = load(str(tmp_path / "model"))
+        assert gradient(lambda x: model.signatures["serving_default"](x)["y"]) == [0.0, 6.0, 6.0]
+    assert gradient(lambda x: model.signatures["serving_default"](x)["y"]) == [0.0, 2.0, 2.0]
 
 
 @pytest.mark.parametrize("mode", ["graph", "tape_over_function"])
@@ -245,6 +293,10 @@ def test_stored_backward_pass_is_refused(make, op_type, body, tmp_path):
     function = make(lambda x: tape_gradient(body, x), tmp_path)
     with raises(tfgrad2.UnsupportedError, "computes gradients itself", op_type):
         under({op_type: triple}, function)(tf.constant(X))
+
+
+def test_ones_in_a_loaded_function_are_no_backward_pass(tmp_path):
+    assert gradient(under(RELU, loaded(lambda x: relu(x * tf.ones(3)), tmp_path))) == TRIPLED
 
 
 def test_stored_py_function_is_refused():
@@ -292,6 +344,13 @@ def test_function_that_opens_a_scope_saves_without_its_rule(tmp_path):
         path,
     )
     assert printed.splitlines() == ["[0.0, 4.0, 6.0]", "True", "[0.0, 1.0, 1.0]", "True"]
+
+
+@pytest.mark.parametrize(
+    "function, expected", [(under(RELU, relu), TRIPLED), (tfgrad2.straight_through(relu), [1.0] * 3)]
+)
+def test_decorated_function_as_the_argument_of_a_tf_function(function, expected):
+    assert tf.function(tape_gradient)(function, tf.constant(X)).numpy().tolist() == expected
 
 
 def test_autograph_converts_a_decorated_function():

@@ -55,23 +55,21 @@ def _look_alike(first: str, second: str) -> bool:
     return len(stems) == 1 or any(stems <= family for family in _FAMILIES)
 
 
-def complaints(keys: Collection[str], seen: set[str], *, strict: bool, tolerant: bool) -> list[str]:
-    """What to say about a scope that has closed."""
+def complaints(keys: Collection[str], seen: set[str], *, strict: bool, quiet: bool) -> list[str]:
+    """What to say about a scope that has closed. `quiet` leaves out what a TF1 graph did the same way."""
     found = []
-    if STORED_GRADIENTS in seen and not tolerant:
-        found.append(
-            "The imported GraphDef holds gradient ops, which stay as they are. Take the gradient anew."
-        )
-    if UNSEEN in seen:
-        return found
-    unmatched = [key for key in keys if key not in seen]
+    unmatched = [] if UNSEEN in seen else [key for key in keys if key not in seen]
     for key in unmatched:
         others = sorted(other for other in seen if other not in keys and _look_alike(key, other))
         if others:
             found.append(f"The rule for {key} matched no op, but the scope saw {' and '.join(others)}.")
-    if unmatched and not found and (strict or (len(unmatched) == len(keys) and not tolerant)):
+    if unmatched and not found and (strict or (len(unmatched) == len(keys) and not quiet)):
         found.append(
-            f"The rule for {', '.join(unmatched)} matched no op. The scope has to enclose the forward pass, "
-            "not just the gradient."
+            f"The rule for {', '.join(unmatched)} matched no op. The scope has to enclose the forward pass: "
+            "the call of a model, not its construction or the gradient."
+        )
+    if STORED_GRADIENTS in seen and not quiet:
+        found.append(
+            "The imported GraphDef holds gradient ops, which stay as they are. Take the gradient anew."
         )
     return found

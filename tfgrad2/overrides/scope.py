@@ -9,30 +9,33 @@ import warnings
 from collections.abc import Mapping as MappingType
 from typing import Any, Callable, Iterator, Mapping, TypeVar, cast
 
-import tensorflow as tf
-
-from tfgrad2._tf.hooks import install, registry
+from tfgrad2._tf.autograph import unconverted
+from tfgrad2._tf.hooks import install, origin, registry
 from tfgrad2._tf.hooks.state import Rules, thread
 from tfgrad2.errors import ContractError, OverrideWarning
 from tfgrad2.overrides import keys, self_check
 from tfgrad2.overrides.rules import Rule, resolve
+from tfgrad2.wrapper import signature_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Entries(threading.local):
     def __init__(self) -> None:
-        self.stack: list[Any] = []
+        self.stack: list[tuple[Scope, Any]] = []
 
 
+_entries = _Entries()
+
+
+@unconverted
 class Scope:
     """A set of rules. One object can be entered many times, nested, and from several threads at once.
 
     `tolerant` is TF1's behaviour: unknown op types are ignored, a gradient's name need not be registered
-    until the gradient is taken, and a scope in which nothing matches is normal.
+    until the gradient is taken, and in a TF1 graph a scope in which nothing matches is normal.
     """
 
-    @tf.autograph.experimental.do_not_convert()
     def __init__(self, rules: Mapping[str, Any], *, strict: bool = False, tolerant: bool = False) -> None:
         if not isinstance(rules, MappingType):
             raise ContractError(
@@ -50,15 +53,16 @@ class Scope:
                 )
             self._gradients[key] = None if rule is None else Rule(rule)
         self._strict, self._tolerant = strict, tolerant
-        self._entries = _Entries()
 
     def __enter__(self) -> None:
         entry = self._open()
         entry.__enter__()
-        self._entries.stack.append(entry)
+        _entries.stack.append((self, entry))
 
     def __exit__(self, *exception: Any) -> None:
-        self._entries.stack.pop().__exit__(*exception)
+        stack = _entries.stack
+        _, entry = stack.pop(max(index for index, (scope, _) in enumerate(stack) if scope is self))
+        entry.__exit__(*exception)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[None]:
@@ -78,16 +82,14 @@ class Scope:
                 yield
         finally:
             outer.seen.update(rules.seen)
-        # A key that maps to None asks for no change, so it cannot fail to make one.
-        wanted = [key for key, gradient in self._gradients.items() if gradient is not None or self._strict]
-        for complaint in keys.complaints(
-            wanted, set(rules.seen), strict=self._strict, tolerant=self._tolerant
-        ):
+        if origin.is_building_a_model():  # The scope is in a layer, and is judged when that runs.
+            return
+        quiet = self._tolerant and not registry.eager_is_enabled()
+        for complaint in keys.complaints(self._gradients, set(rules.seen), strict=self._strict, quiet=quiet):
             if self._strict:
                 raise ContractError(complaint)
             warnings.warn(complaint, OverrideWarning, stacklevel=4)
 
-    @tf.autograph.experimental.do_not_convert()
     def __call__(self, function: F) -> F:
         scope = self
 
@@ -96,10 +98,14 @@ class Scope:
             with scope:
                 return function(*args, **kwargs)
 
-        return cast(F, functools.update_wrapper(scoped, function, updated=()))
+        functools.update_wrapper(scoped, function, updated=())
+        # A tf.function that gets `scoped` as an argument would swap in what `__wrapped__` names.
+        vars(scoped).pop("__wrapped__")
+        vars(scoped)["__signature__"] = signature_of(function)
+        return cast(F, scoped)
 
 
-@tf.autograph.experimental.do_not_convert()
+@unconverted
 def override_gradients(
     rules: Mapping[str, Callable[..., Any] | str | None], *, strict: bool = False
 ) -> Scope:

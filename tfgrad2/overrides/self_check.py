@@ -33,7 +33,8 @@ def _first_problem(eager: bool) -> str | None:
 
 def _probe(eager: bool) -> str | None:
     # A TF1 program must not have the eager runtime started, which would claim its GPUs.
-    for what, expected, measure in _eager_cases() if eager else [("a graph", 7.0, _in_graph)]:
+    cases = _eager_cases() if eager and tf.executing_eagerly() else ()
+    for what, expected, measure in (*cases, ("a graph", 7.0, _in_graph)):
         try:
             found = measure()
         except Exception as error:
@@ -78,7 +79,6 @@ def _eager_cases() -> Iterator[tuple[str, float, Callable[[], float]]]:
     yield "a concrete function", 7.0, measure(_scoped(lambda x: traced.get_concrete_function(x)(x)))
     yield "a tape in a tf.function", 7.0, lambda: float(_scoped(taped)(tf.constant(1.0)))
     yield "tf.recompute_grad", 7.0, measure(_scoped(tf.recompute_grad(_negate)))
-    yield "a graph", 7.0, _in_graph
 
 
 def _in_graph() -> float:

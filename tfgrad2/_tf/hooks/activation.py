@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterator
 
 from tfgrad2._tf.hooks import eager, patches
 from tfgrad2._tf.hooks.state import Rules, thread
+from tfgrad2.errors import ContractError
 
 # Threads may share a list of callbacks: all of them on 2.0, and later those of a MirroredStrategy.
 _listeners: dict[object, list[Any]] = {}
@@ -24,6 +25,11 @@ def in_force(rules: Rules) -> Iterator[None]:
                 callbacks.append(eager.after_op)
         thread.rules = rules
         yield
+        if thread.rules is not rules:
+            outer = None  # It may be closed already, and must not come back.
+            raise ContractError(
+                "Scopes of override_gradients closed out of order. Do not yield or await inside one."
+            )
     finally:
         thread.rules = outer
         with patches.lock:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Iterable, Sequence
+from typing import Any, Collection, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,11 +14,10 @@ from tensorflow.python.util import tf_decorator
 
 from tfgrad2._tf import tape
 from tfgrad2._tf.hooks import origin, registry, tags
-from tfgrad2._tf.hooks.patches import Call, find, hook
+from tfgrad2._tf.hooks.patches import Call, hook
 from tfgrad2._tf.hooks.state import Gradient, Rules, thread
 from tfgrad2.errors import UnsupportedError
 
-_pack_tangents = find("eager.forwardprop_util:pack_tangents")  # Forward mode came with 2.1.
 _ATTRIBUTE_TYPES: dict[str, Any] = {
     "bool": bool,
     "float": lambda value: float(np.float32(value)),
@@ -67,12 +66,9 @@ def record(op: Any, gradient: Gradient) -> None:
     tape.record_operation("Override", outputs, list(op.inputs), lambda *dys: gradient(op, *dys))
 
 
-def refuse_forward_mode(results: Any, op_types: Iterable[str]) -> None:
+def refuse_forward_mode(results: Any, op_types: Collection[str]) -> None:
     """An accumulator keeps the tangent of an op's first record, so it would ignore the rule."""
-    if _pack_tangents is None or not op_types or not tape.could_possibly_record():
-        return
-    tensors = [t for t in tf.nest.flatten(results) if isinstance(t, tf.Tensor)]
-    if _pack_tangents(tensors)[1]:
+    if op_types and tape.have_tangents([t for t in tf.nest.flatten(results) if isinstance(t, tf.Tensor)]):
         raise UnsupportedError(
             f"override_gradients cannot apply its rule for {', '.join(sorted(op_types))} in forward mode. "
             "Use a tape, or replace the op with tfgrad2.with_gradient(..., jvp=...)."

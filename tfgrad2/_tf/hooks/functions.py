@@ -14,7 +14,8 @@ import tensorflow as tf
 from tensorflow.python.eager import def_function, wrap_function
 from tensorflow.python.saved_model.function_deserialization import RestoredFunction
 
-from tfgrad2._tf.hooks import eager, stored, tags
+from tfgrad2._tf import graphs
+from tfgrad2._tf.hooks import eager, origin, stored
 from tfgrad2._tf.hooks.patches import Call, find, hook
 from tfgrad2._tf.hooks.state import Rules, suspended, thread
 
@@ -50,18 +51,20 @@ def _twin(function: Any, rules: Rules, make: Callable[[Any, Rules], Any]) -> _Tw
         dropped = twins.popitem(last=False) if len(twins) > KEPT_TWINS else None
     del dropped  # Its finalisers run outside the lock.
     if not tf.executing_eagerly():
-        tags.keep_alive(tf.compat.v1.get_default_graph(), twin)
+        graphs.keep_alive(twin)
     return twin
 
 
 def _call_twin(rules: Rules, call: Call, make: Callable[[Any, Rules], Any], traces: bool) -> Any:
+    """Call a twin, which gets its overrides from `make`, or, if it `traces`, from the call."""
     twin = _twin(call.args[0], rules, make)
     try:
         thread.rules = Rules(rules.gradients, twin.seen, rules.stock) if traces else None
         result = call.with_argument(0, "self", twin.function).proceed()
     finally:
         thread.rules = rules
-    rules.seen.update(twin.seen)
+    if not origin.is_building_a_model():
+        rules.seen.update(twin.seen)
     eager.refuse_forward_mode(result, [t for t, g in rules.gradients.items() if g and t in twin.seen])
     return result
 

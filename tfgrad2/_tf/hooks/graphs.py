@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from tensorflow.python.framework import function as legacy_function
-from tensorflow.python.framework import ops
 
 from tfgrad2._tf.hooks import origin, stored, tags
 from tfgrad2._tf.hooks.patches import Call, hook
@@ -27,7 +26,8 @@ def _create_op(rules: Rules, call: Call) -> None:
     stock = graph._gradient_override_map.get(op_type)
     if stock is not None and stock != rules.stock.get(op_type):
         return  # An inner map wins. This is also how tf.custom_gradient claims its IdentityN.
-    rules.seen.add(op_type)
+    if not origin.is_building_a_model():
+        rules.seen.add(op_type)
     if isinstance(graph, legacy_function._FuncGraph):
         raise stored.defun_error(graph.name, op_type)
     tags.tag_op(op, rules.gradients[op_type])
@@ -38,5 +38,5 @@ def _import_graph_def(rules: Rules, call: Call) -> Any:
     if call.caller.f_code.co_name == "import_graph_def_for_function":  # TensorFlow rebuilds a function.
         return call.proceed_suspended()
     with suspended():
-        graph_def = stored.override_graph_def(call.argument(0, "graph_def"), rules, ops.get_default_graph())
+        graph_def = stored.override_graph_def(call.argument(0, "graph_def"), rules)
         return call.with_argument(0, "graph_def", graph_def).proceed()

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import sys
+import types
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import function as function_lib
+
+from tfgrad2._tf import graphs
 
 _LIBRARIES = ("tensorflow", "tensorflow_core", "keras", "tf_keras")
 _GENERATED = "tensorflow.python.ops.gen_array_ops"
@@ -53,9 +58,48 @@ def is_backward(node: Any) -> bool:
     return bool(_BACKWARD_NAME.search(node.name) or _BACKWARD_TYPE.search(node.op))
 
 
-def traced_a_tape(graph: Any) -> bool:
-    """Whether a tape built ops in `graph`, for releases up to 2.1, whose tapes do not name them."""
-    return any(frame[2] == "imperative_grad" for op in graph.get_operations() for frame in op.traceback)
+def holds_unnamed_tape(nodes: Any, graph: Any, op_types: set[str]) -> bool:
+    """Whether a tape may have built some of a function's ops. Up to 2.1 their names do not say.
+
+    A live `graph` remembers who built each op. A loaded one shows only the tape's first cotangent: ones,
+    outside every name scope, on which some op of `op_types` does not depend.
+    """
+    operations = graph.get_operations() if graph is not None else []
+    builders = {frame[2] for op in operations for frame in op.traceback}
+    if "_import_graph_def_internal" not in builders and operations:
+        return "imperative_grad" in builders
+    seeded = {node.name for node in nodes if re.fullmatch(r"ones(_\d+)?", node.name)}
+    count = 0
+    while count < len(seeded):
+        count = len(seeded)
+        seeded.update(node.name for node in nodes if any(source(name) in seeded for name in node.input))
+    return bool(seeded) and any(node.op in op_types and node.name not in seeded for node in nodes)
+
+
+def recomputes(gradient: Any, depth: int = 3) -> bool:
+    """Whether a registered gradient is that of `tf.recompute_grad`, which runs the forward pass again."""
+    if isinstance(gradient, function_lib.ConcreteFunction):  # As a SavedModel stores it.
+        return any(_BACKWARD_NAME.search(op.name) for op in gradient.graph.get_operations())
+    if not isinstance(gradient, types.FunctionType) or not depth:
+        return False
+    if gradient.__qualname__.startswith("recompute_grad."):
+        return True
+    is_tensorflows = gradient.__globals__.get("__name__", "").startswith("tensorflow.")
+    cells = inspect.getclosurevars(gradient).nonlocals.values() if is_tensorflows else ()
+    return any(recomputes(cell, depth - 1) for cell in cells)
+
+
+def source(tensor_name: str) -> str:
+    """The name of the node behind an input."""
+    return tensor_name.lstrip("^").partition(":")[0]
+
+
+def is_building_a_model() -> bool:
+    """Whether Keras is tracing layers just to infer shapes. Calling the model runs them anew."""
+    names = (
+        [] if tf.executing_eagerly() else [getattr(g, "name", "") for g in graphs.enclosing(graphs.current())]
+    )
+    return any(name == "keras_graph" or "scratch_graph" in name for name in names)
 
 
 def stored_op_is_users(node: Any, nodes: dict[str, Any], returned: bool | None) -> bool | None:
@@ -69,14 +113,14 @@ def stored_op_is_users(node: Any, nodes: dict[str, Any], returned: bool | None) 
     if node.op == "Tanh" and node.attr["T"].type == tf.float64.as_datatype_enum:
         # From 2.22, float64 tf.tanh is a custom gradient around this op.
         readers = [other for other in nodes.values() if other.op == "IdentityN"]
-        return None if any(other.input[0].partition(":")[0] == node.name for other in readers) else True
+        return None if any(source(other.input[0]) == node.name for other in readers) else True
     if node.op != "Identity":
         return True
     dtype = tf.as_dtype(node.attr["T"].type)
     if returned or node.name.endswith("/read") or not (dtype.is_floating or dtype.is_complex):
         return False
-    source = nodes.get(node.input[0].partition(":")[0])
+    producer = nodes.get(source(node.input[0]))
     # TensorFlow's own follow a variable or a control-flow op, or lie in a name scope.
-    if returned is None or "/" in node.name or (source is not None and _PLUMBING.search(source.op)):
+    if returned is None or "/" in node.name or (producer is not None and _PLUMBING.search(producer.op)):
         return None
     return True

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
 from tensorflow.python.eager import function as function_lib
 from tensorflow.python.eager import wrap_function
 from tensorflow.python.framework import function_def_to_graph
 
-from tfgrad2._tf.hooks import origin, tags
+from tfgrad2._tf import graphs
+from tfgrad2._tf.hooks import captures, origin, tags
 from tfgrad2._tf.hooks.patches import find
 from tfgrad2._tf.hooks.state import STORED_GRADIENTS, Rules
 from tfgrad2._tf.version import VERSION
@@ -34,33 +35,34 @@ def override_function(concrete: Any, rules: Rules) -> Any:
     matched = library.tag_function(name, is_traced)
     if not matched:
         return concrete
-    if library.holds_backward_pass():
+    if library.holds_backward_pass(matched):
         raise UnsupportedError(
-            f"The concrete or loaded function {concrete.graph.name!r} computes gradients itself. They are "
-            f"already traced, so the rule for {', '.join(sorted(matched))} cannot change them. {_RETRACE}"
+            f"The concrete or loaded function {concrete.graph.name!r} computes gradients itself, or uses "
+            f"tf.recompute_grad. The rule for {', '.join(sorted(matched))} cannot change a backward pass "
+            f"that is already traced. {_RETRACE}"
         )
     clone = library.build(name, like=concrete)
-    tags.keep_alive(clone.graph, (library.kept, concrete.graph))
+    clone.graph._tfgrad2_needs = library.kept, concrete.graph  # The latter holds callbacks and gradients.
     return clone
 
 
-def override_graph_def(graph_def: Any, rules: Rules, graph: Any) -> Any:
-    """A copy of `graph_def` that follows `rules` once it is imported into `graph`."""
+def override_graph_def(graph_def: Any, rules: Rules) -> Any:
+    """A copy of `graph_def` that follows `rules` once it is imported into the current graph."""
     if not isinstance(graph_def, tf.compat.v1.GraphDef):
         return graph_def  # TensorFlow reports it.
     graph_def = copy.deepcopy(graph_def)
     library = _Library(rules, copy.deepcopy(graph_def.library))
-    used = {name.lstrip("^").partition(":")[0] for node in graph_def.node for name in node.input}
+    used = {origin.source(name) for node in graph_def.node for name in node.input}
     ends = dict.fromkeys(node.name for node in graph_def.node if node.name not in used)
     matched = library.tag_nodes("the imported GraphDef", graph_def.node, ends)
     for node in graph_def.node:
         if library.tag_callees(node):
             matched.add(node.op)
             for callee in library.link(node):
-                callee.add_to_graph(graph)
+                callee.add_to_graph(graphs.current())
     if matched and any(origin.is_backward(node) for node in graph_def.node):
         rules.seen.add(STORED_GRADIENTS)
-    tags.keep_alive(graph, library.kept)
+    graphs.keep_alive(library.kept)
     return graph_def
 
 
@@ -103,7 +105,7 @@ class _Library:
         """Tag a function and all that it calls, and return the op types that matched."""
         if name not in self.matched:
             definition = self.definitions[name]
-            returned = {tensor.partition(":")[0]: is_traced or None for tensor in definition.ret.values()}
+            returned = {origin.source(tensor): is_traced or None for tensor in definition.ret.values()}
             matched = self.matched[name] = self.tag_nodes(repr(name), definition.node_def, returned)
             for node in definition.node_def:
                 matched |= self.tag_callees(node)
@@ -118,7 +120,7 @@ class _Library:
         ]
         return {op_type for pair in zip(names, traced) for op_type in self.tag_function(*pair)}
 
-    def tag_nodes(self, where: str, nodes: Any, returned: dict[str, bool | None]) -> set[str]:
+    def tag_nodes(self, where: str, nodes: Any, returned: Mapping[str, bool | None]) -> set[str]:
         by_name = {node.name: node for node in nodes}
         matched = set()
         for node in nodes:
@@ -132,8 +134,8 @@ class _Library:
                 verdict = origin.stored_op_is_users(node, by_name, returned.get(node.name, False))
                 if verdict is None:
                     raise UnsupportedError(
-                        f"override_gradients cannot tell whether the {node.op} op {node.name!r} in {where} is "
-                        f"the user's or is managed by TensorFlow. {_RETRACE}"
+                        f"override_gradients cannot tell whether the {node.op} op {node.name!r} in {where} "
+                        f"is the user's or is managed by TensorFlow. {_RETRACE}"
                     )
                 if not verdict:
                     continue
@@ -143,11 +145,16 @@ class _Library:
             self.rules.seen.add(node.op)
         return matched
 
-    def holds_backward_pass(self) -> bool:
-        if any(origin.is_backward(node) for name in self.matched for node in self.definitions[name].node_def):
-            return True
-        graphs = [self._live_graph(name) for name in self.matched] if VERSION < (2, 2) else []
-        return any(origin.traced_a_tape(graph) for graph in graphs if graph is not None)
+    def holds_backward_pass(self, op_types: set[str]) -> bool:
+        for name in self.matched:
+            nodes = self.definitions[name].node_def
+            if any(
+                origin.is_backward(node) or origin.recomputes(tags.claimed_gradient(node)) for node in nodes
+            ):
+                return True
+            if VERSION < (2, 2) and origin.holds_unnamed_tape(nodes, self._live_graph(name), op_types):
+                return True
+        return False
 
     def _live_graph(self, name: str) -> Any:
         return getattr(self.source and self.source._get_function(name), "graph", None)
@@ -170,7 +177,11 @@ class _Library:
         """A concrete function from a tagged definition, which is called as `like` is."""
         if name in self.built:
             return self.built[name]
-        definition = self.definitions[name]
+        definition, live = self.definitions[name], self._live_graph(name)
+        for node in definition.node_def:
+            gradient = tags.claimed_gradient(node)
+            if gradient is not None and live is not None and node.op not in _CALLS:
+                self.kept.append(tags.tag_node(node, captures.for_a_copy(gradient, live)))
         callees = [callee for node in definition.node_def for callee in self.link(node)]
         with tf.Graph().as_default() as outer:
             for callee in callees:
@@ -178,13 +189,14 @@ class _Library:
             graph = function_def_to_graph.function_def_to_graph(definition)
         for callee in callees:
             callee.add_to_graph(graph)
-        live = self._live_graph(name)
         if live is not None:
             for old, new in zip(live.inputs + live.outputs, graph.inputs + graph.outputs):
                 _copy_handle_data(old, new)
         if like is not None:
             graph.structured_outputs = like.graph.structured_outputs
             graph.variables = like.graph.variables
+            if not like.graph.saveable:
+                graph.mark_as_unsaveable(like.graph.saving_errors)
         attrs = {key: value for key, value in definition.attr.items() if key != "_input_shapes"}
         self.built[name] = _concrete_function(graph, attrs, like)
         self.kept.append(self.built[name])

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.python.ops import control_flow_util_v2
 from tensorflow.python.ops.parallel_for.pfor import _fallback_converter, _pfor_converter_registry
 
-from tfgrad2._tf.hooks import patches, registry
+from tfgrad2._tf import graphs
+from tfgrad2._tf.hooks import captures, patches, registry
 from tfgrad2._tf.hooks.state import Gradient, suspended
 from tfgrad2.errors import UnsupportedError
 
@@ -25,11 +25,6 @@ from tfgrad2.errors import UnsupportedError
 _DISPATCHER = "tfgrad2.override_gradients (its rules are not saved: call the function inside the scope)"
 _GRADIENT = "_gradient_op_type"
 _TOKEN = "_tfgrad2_rule"
-_BODIES = (
-    control_flow_util_v2.CondBranchFuncGraph,
-    control_flow_util_v2.WhileBodyFuncGraph,
-    control_flow_util_v2.WhileCondFuncGraph,
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,20 +40,11 @@ _bindings: weakref.WeakValueDictionary[bytes, Binding] = weakref.WeakValueDictio
 _vectorized: set[str] = set()
 
 
-def keep_alive(graph: Any, value: object) -> None:
-    """Tie `value` to `graph`, or to the graph that it is a control-flow body of."""
-    while isinstance(graph, _BODIES):
-        graph = graph.outer_graph
-    with patches.lock:
-        if not hasattr(graph, "_tfgrad2_kept"):
-            graph._tfgrad2_kept = {}
-        graph._tfgrad2_kept[id(value)] = value
-
-
 def tag_op(op: Any, gradient: Gradient | None) -> None:
+    """Tag an op of the graph that is being built."""
     # Up to 2.3, Keras makes layers from the nodes of its own graph, which would outlive the scope.
     binding = Binding(gradient, op if getattr(op.graph, "name", None) == "keras_graph" else None)
-    keep_alive(op.graph, binding)
+    graphs.keep_alive(binding)
     for name, value in _attributes(op.type, binding, _attribute(op, _GRADIENT) is not None).items():
         op._set_attr(name, AttrValue(s=value))
 
@@ -109,8 +95,16 @@ def is_claimed(node: Any) -> bool:
     return _GRADIENT in node.attr
 
 
+def claimed_gradient(node: Any) -> Gradient | None:
+    """That gradient, if this process has it."""
+    if _TOKEN in node.attr:
+        return _bindings.get(node.attr[_TOKEN].s, _OWN).gradient
+    return registry.find_gradient(node.attr[_GRADIENT].s.decode()) if _GRADIENT in node.attr else None
+
+
 def _dispatch(op: Any, *dys: Any) -> Any:
-    return (gradient_of(op) or registry.own_gradient)(op, *dys)
+    with captures.variables_readable():
+        return (gradient_of(op) or registry.own_gradient)(op, *dys)
 
 
 class _UnsavedEntry(dict):  # type: ignore[type-arg]

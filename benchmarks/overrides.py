@@ -1,0 +1,75 @@
+"""The cost of `override_gradients`: in a scope, for opening one, and after one has closed.
+
+Run `python benchmarks/overrides.py` on an otherwise idle machine.
+"""
+
+import contextlib
+
+import tensorflow as tf
+from timing import compare
+
+import tfgrad2
+
+tf.compat.v1.enable_eager_execution()
+
+
+def small_ops():
+    x = tf.ones(16)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.nn.relu(x * x + x)
+    return tape.gradient(y, x)
+
+
+def open_a_scope():
+    with tfgrad2.guided_backprop():
+        tf.nn.relu(1.0)
+
+
+def after_a_scope():
+    """A closed scope cannot be undone, so each side is measured against a yardstick that no hook touches."""
+
+    def relative_cost():
+        seconds = compare({"ops": small_ops, "yardstick": lambda: sorted(map(str, range(2000)))}, rounds=101)
+        return seconds["ops"] / seconds["yardstick"]
+
+    before = relative_cost()
+    open_a_scope()
+    print(f"small eager ops after a scope has closed: {relative_cost() / before:.2f}x (target 1.0x)")
+    seconds = compare({"scope": open_a_scope, "op": lambda: tf.nn.relu(1.0)})
+    print(f"opening and closing a scope: {1e6 * (seconds['scope'] - seconds['op']):.0f} microseconds")
+
+
+def resnet50():
+    model = tf.keras.applications.ResNet50(weights=None)
+    image = tf.random.uniform((1, 224, 224, 3))
+
+    def saliency(image):
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(image)
+            score = model(image, training=False)[0, 0]
+        return tape.gradient(score, image)
+
+    def timed(function, scope):
+        def call():
+            with scope():
+                function(image).numpy()
+
+        return call
+
+    for label, function, target in ("eager", saliency, 1.15), ("tf.function", tf.function(saliency), 1.05):
+        seconds = compare(
+            {
+                "plain": timed(function, contextlib.nullcontext),
+                "guided": timed(function, tfgrad2.guided_backprop),
+            }
+        )
+        print(
+            f"ResNet50 gradient, {label}: {1e3 * seconds['plain']:.0f} ms, and "
+            f"{seconds['guided'] / seconds['plain']:.2f}x under guided_backprop() (target {target}x)"
+        )
+
+
+if __name__ == "__main__":
+    after_a_scope()
+    resnet50()

@@ -1,0 +1,167 @@
+"""Ready-made gradients: functions that mark one tensor, and scopes for whole models."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from tfgrad2._tf.autograph import unconverted
+from tfgrad2.core import with_gradient
+from tfgrad2.errors import ContractError
+from tfgrad2.language import tf_fn
+from tfgrad2.op import Op
+from tfgrad2.overrides.scope import Scope, override_gradients
+
+
+def _unchanged(x: Any, setting: Any) -> Any:
+    return tf.identity(x)
+
+
+def _backward_only(
+    name: str, change: Callable[[Any, Any], Any], jvp: Any = None
+) -> Callable[[Any, Any], Any]:
+    """An op that passes `x` on, and `change(dy, setting)` back."""
+
+    def grad(op: Op, dy: Any) -> tuple[Any, None]:
+        return change(dy, tf.cast(op.inputs[1], dy.dtype)), None
+
+    op = with_gradient(tf_fn(_unchanged), tf_fn(grad), jvp=jvp, name=name)
+    return lambda x, setting: op(x, _constant(setting))
+
+
+def _constant(setting: Any) -> Any:
+    """As an input, a variable is read in the forward pass; stopped, it is not trained."""
+    return tf.stop_gradient(setting) if tf.is_tensor(setting) else setting
+
+
+def _check_limit(name: str, limit: Any) -> None:
+    if isinstance(limit, numbers.Real) and not float(limit) >= 0:
+        raise ContractError(f"{name}= bounds a magnitude, so it must be at least 0, but is {limit}.")
+
+
+_reverse = _backward_only("reverse_gradient", lambda dy, scale: -scale * dy)
+_scale = _backward_only("scale_gradient", lambda dy, scale: scale * dy)
+# Clipping is not linear, so forward mode cannot transpose it; tangents pass unchanged.
+_same_tangent = tf_fn(lambda op, tangent, _: tangent)
+_clip_by_value = _backward_only(
+    "clip_gradient", lambda dy, v: tf.maximum(tf.minimum(dy, v), -v), _same_tangent
+)
+_clip_by_norm = _backward_only("clip_gradient", tf.clip_by_norm, _same_tangent)
+
+
+@unconverted
+def reverse_gradient(x: Any, scale: Any = 1.0) -> Any:
+    """`x`, with its gradient multiplied by `-scale`. `scale` may be a variable.
+
+    >>> tfgrad2.testing.run(lambda x: 3 * tfgrad2.reverse_gradient(x), [1.0], mode="eager")[1][0].tolist()
+    [-3.0]
+    """
+    return _reverse(x, scale)
+
+
+@unconverted
+def scale_gradient(x: Any, scale: Any) -> Any:
+    """`x`, with its gradient multiplied by `scale`, which may be a variable and broadcasts to `x`.
+
+    >>> tfgrad2.testing.run(lambda x: tfgrad2.scale_gradient(x, 0.5), [1.0], mode="eager")[1][0].tolist()
+    [0.5]
+    """
+    return _scale(x, scale)
+
+
+@unconverted
+def clip_gradient(x: Any, value: Any = None, *, norm: Any = None) -> Any:
+    """`x`, with its gradient clipped to `[-value, value]`, or scaled down to an L2 norm of at most `norm`.
+
+    >>> clipped = lambda x: tfgrad2.clip_gradient(x, 2.0)
+    >>> tfgrad2.testing.run(clipped, [0.0, 0.0], dy=[1.0, -5.0], mode="eager")[1][0].tolist()
+    [1.0, -2.0]
+    """
+    if (value is None) == (norm is None):
+        given = "neither" if value is None else "both"
+        raise ContractError(f"clip_gradient needs exactly one of value= and norm=, but got {given}.")
+    _check_limit("value", value)
+    _check_limit("norm", norm)
+    return _clip_by_value(x, value) if norm is None else _clip_by_norm(x, norm)
+
+
+@unconverted
+def straight_through(fn: Callable[..., Any], clip: Any = None) -> Callable[..., Any]:
+    """A function with exactly `fn`'s values and the gradient of the identity.
+
+    >>> binarize = tfgrad2.straight_through(tf.sign, clip=1.0)
+    >>> y, (dx,) = tfgrad2.testing.run(binarize, [-0.5, 1e8], mode="eager")
+    >>> y.tolist(), dx.tolist()
+    ([-1.0, 1.0], [1.0, 0.0])
+
+    Args:
+        fn: TensorFlow code `fn(x, **keywords)` that returns floats in the shape of `x`.
+        clip: The gradient is zero where `abs(x) > clip`. A number or a variable.
+    """
+    if not callable(fn):
+        raise ContractError(
+            f"straight_through takes a function, as in straight_through(tf.sign)(x), but got {fn!r}."
+        )
+    _check_limit("clip", clip)
+    return functools.partial(_call_straight_through, fn, clip)
+
+
+@unconverted
+def _call_straight_through(_fn: Callable[..., Any], _clip: Any, x: Any, **keywords: Any) -> Any:
+    return _straight_through(x, *([] if _clip is None else [_constant(_clip)]), _fn=_fn, **keywords)
+
+
+def _apply(x: Any, *clip: Any, _fn: Callable[..., Any], **keywords: Any) -> Any:
+    y = tf.convert_to_tensor(_fn(x, **keywords))
+    if not (y.dtype.is_floating or y.dtype.is_complex) or not y.shape.is_compatible_with(x.shape):
+        raise ContractError(
+            f"To pass a gradient straight through, {getattr(_fn, '__name__', _fn)} must return floats of "
+            f"shape {x.shape}, but returned {y.dtype.name} of shape {y.shape}. Cast or reshape inside it."
+        )
+    return y
+
+
+def _pass_through(op: Op, dy: Any) -> tuple[Any, ...]:
+    x, *clip = op.inputs
+    if not clip:
+        return (dy,)
+    magnitude = tf.abs(x)
+    return tf.compat.v2.where(magnitude > tf.cast(clip[0], magnitude.dtype), tf.zeros_like(dy), dy), None
+
+
+_straight_through = with_gradient(tf_fn(_apply), tf_fn(_pass_through), name="straight_through")
+
+
+def _guided(op: Any, dy: Any) -> Any:
+    return op.default_gradient(tf.nn.relu(dy))
+
+
+def _deconvolved(op: Any, dy: Any) -> Any:
+    return tf.nn.relu(dy)
+
+
+@unconverted
+def guided_backprop() -> Scope:
+    """A scope in which `Relu` and `Relu6` pass back only positive gradients, and only where they are active.
+
+    >>> with tfgrad2.guided_backprop():
+    ...     _, (dx,) = tfgrad2.testing.run(tf.nn.relu, [-1.0, 2.0, 3.0], dy=[1, -2, 3], mode="eager")
+    >>> dx.tolist()
+    [0.0, 0.0, 3.0]
+    """
+    return override_gradients({"Relu": _guided, "Relu6": _guided})
+
+
+@unconverted
+def deconvnet() -> Scope:
+    """A scope in which `Relu` and `Relu6` pass back every positive gradient, whatever their input was.
+
+    >>> with tfgrad2.deconvnet():
+    ...     _, (dx,) = tfgrad2.testing.run(tf.nn.relu, [-1.0, 2.0, 3.0], dy=[1, -2, 3], mode="eager")
+    >>> dx.tolist()
+    [1.0, 0.0, 3.0]
+    """
+    return override_gradients({"Relu": _deconvolved, "Relu6": _deconvolved})
