@@ -256,6 +256,7 @@ def test_a_function_that_ignores_its_inputs_does_not_pass(mode):
     "inputs, options, fragment",
     [
         ((2,), {}, "floating or complex input"),
+        ((2.0, None), {}, "one is a NoneType"),
         ((2.0,), {"order": 0}, "order="),
         ((2.0,), {"rtol": -1}, "rtol="),
         ((2.0,), {"atol": "small"}, "atol="),

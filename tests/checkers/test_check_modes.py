@@ -138,6 +138,11 @@ def test_without_eager_execution_it_runs_the_graph_and_says_so(mode):
         check_modes(tf.square, X, modes=MODES)
 
 
+def test_a_ragged_input_is_the_callers_error():
+    with pytest.raises(ContractError, match="Pass its values"):
+        check_modes(tf.square, tf.ragged.constant([[1.0], [2.0, 3.0]]))
+
+
 @pytest.mark.parametrize("modes", [[], ["eager", "lazy"]])
 def test_bad_modes(modes):
     with pytest.raises(ContractError, match="modes="):

@@ -132,11 +132,19 @@ def _in_session(build: Callable[[list[Any]], Any], leaves: list[Any]) -> Any:
 
 
 def value_of(leaf: Any) -> Any:
+    """An input as an array."""
+    if isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor)):
+        raise ContractError(f"An input is a {type(leaf).__name__}. Pass its values, and rebuild it in fn.")
     if hasattr(leaf, "numpy"):
         return _array(leaf.numpy())
     if tf.is_tensor(leaf):
         raise ContractError("An input is a graph tensor, which has no value. Pass an array or a number.")
     value = np.asarray(leaf)
+    if value.dtype == object and not all(isinstance(item, (str, bytes)) for item in value.flat):
+        raise ContractError(
+            f"An input must be an array, a number or a tensor, but one is a {type(leaf).__name__}. "
+            "Bind other arguments with a lambda."
+        )
     if value.dtype.kind in "SU":
         return value.astype(object)
     if isinstance(leaf, (np.ndarray, np.generic)):
