@@ -1,0 +1,73 @@
+"""Every Python block of the guide runs, in the order of its page, and the pages link up."""
+
+import re
+import sys
+import types
+from unittest import mock
+
+import pytest
+
+from tests.guide.pages import GUIDE, PAGES, blocks, read, running
+from tests.support import ROOT
+from tfgrad2.testing import MODES
+
+AUTHORS = read("library_authors")
+LIBRARY, ITS_TESTS, NOXFILE = blocks(AUTHORS.text)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page.text) and page != AUTHORS], ids=lambda page: page.name
+)
+def test_page_runs_from_top_to_bottom(page):
+    with running(*blocks(page.text)):
+        pass  # The blocks hold the assertions.
+
+
+def test_the_library_passes_its_own_tests(monkeypatch):
+    with running(LIBRARY) as library:
+        monkeypatch.setitem(sys.modules, "mylib", types.SimpleNamespace(**library))
+    with running(ITS_TESTS) as tests:
+        for mode in MODES:
+            tests["test_norm"](mode)
+        tests["test_norm_against_finite_differences"]()
+
+
+@pytest.mark.once
+def test_the_noxfile_installs_each_row_and_runs_pytest(monkeypatch):
+    nox = mock.Mock()  # The real one would build five environments.
+    nox.session.return_value = nox.parametrize.return_value = lambda function: function
+    monkeypatch.setitem(sys.modules, "nox", nox)
+    with running(NOXFILE) as noxfile:
+        rows = {keywords["id"]: arguments for arguments, keywords in nox.param.call_args_list}
+        assert {"1.15", "newest"} < set(rows)
+        for row, (_, pins) in rows.items():
+            assert pins[0] == "tensorflow" if row == "newest" else pins[0].startswith(f"tensorflow=={row}.")
+            session = mock.Mock(posargs=["-x"])
+            noxfile["tests"](session, pins)
+            assert session.mock_calls == [
+                mock.call.install(".", "pytest", *pins),
+                mock.call.run("pytest", "-x"),
+            ]
+
+
+@pytest.mark.once
+def test_the_index_lists_every_page():
+    index = read("README").text
+    assert [page.name for page in PAGES if f"]({page.name}.md)" not in index] == ["README"]
+
+
+@pytest.mark.once
+def test_the_table_of_examples_lists_every_example():
+    listed = re.findall(
+        r"^\| \[.+?\]\((.+?)\)", (ROOT / "examples/README.md").read_text("utf-8"), re.MULTILINE
+    )
+    assert sorted(listed) == sorted(path.name for path in (ROOT / "examples").glob("*.py"))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_sections_lead_to_a_heading(page):
+    for target, anchor in re.findall(r"\]\(([^):#]*)#([^)]+)\)", page.text):
+        text = (GUIDE / target).read_text(encoding="utf-8") if target else page.text
+        headings = re.findall(r"^#+ (.+)$", text, re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
