@@ -1,6 +1,7 @@
 """`check_modes` passes every op that an example calls, on the inputs that the example gives it."""
 
 import functools
+import re
 import runpy
 
 import numpy as np
@@ -12,7 +13,12 @@ from tfgrad2 import core, structure
 from tfgrad2.boundary.kernel import Kernel
 from tfgrad2.testing import check_modes
 
-EXAMPLES = [p for p in sorted((ROOT / "examples").glob("*.py")) if "with_gradient" in p.read_text("utf-8")]
+MAKES_OPS = re.compile(
+    r"(with|reverse|scale|clip)_gradient|straight_?through|GradientReversal", re.IGNORECASE
+)
+EXAMPLES = [
+    path for path in sorted((ROOT / "examples").glob("*.py")) if MAKES_OPS.search(path.read_text("utf-8"))
+]
 
 
 def stand_in(leaf):
@@ -30,11 +36,11 @@ def record_ops(path, patch):
     apply, run_kernel = core._apply, Kernel.__call__
     calls, operands = {}, {}
 
-    def spy_on_call(definition, bound, keywords, *args):
-        if definition.identity not in calls:
+    def spy_on_call(call, in_axes, *args):
+        if call.definition.identity not in calls:
             inputs = structure.map_leaves(stand_in, args, structure.is_input_leaf)
-            calls[definition.identity] = functools.partial(apply, definition, bound, keywords), inputs
-        return apply(definition, bound, keywords, *args)
+            calls[call.definition.identity] = functools.partial(apply, call, in_axes), inputs
+        return apply(call, in_axes, *args)
 
     def spy_on_kernel(kernel, values):
         identity = kernel.call.definition.identity
