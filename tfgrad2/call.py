@@ -12,7 +12,7 @@ from tfgrad2.errors import ContractError
 from tfgrad2.language import is_tf_fn
 from tfgrad2.shapes import dims, outputs
 from tfgrad2.shapes.dims import Shape, Spec
-from tfgrad2.shapes.rules import Rule
+from tfgrad2.shapes.rules import Broadcast, Rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +78,12 @@ class Call:
     @property
     def name(self) -> str:
         return self.definition.name
+
+    def with_inputs(self, inputs: tuple[Any, ...]) -> Call:
+        return Call(self.definition, self.bound, self.keywords, inputs)
+
+    def with_outputs(self, outputs: Any, saved: Any = None) -> Call:
+        return Call(self.definition, self.bound, self.keywords, self.inputs, outputs, saved)
 
     def all_keywords(self) -> dict[str, Any]:
         """The keywords, and the defaults of the parameters that no argument fills."""
@@ -156,6 +162,8 @@ class Call:
     def shape_error(self, role: str, index: int, got: Any, expected: Any) -> ContractError:
         if role == "fwd":
             problem = f"has shape {got}, but is declared as {expected}. Fix fwd, or pass the right shape=."
+            if type(self.definition.rule) is Broadcast:
+                problem += " The default is the broadcast shape of the inputs."
         else:
             problem = f"has shape {got}, but must have shape {expected}. Fix {role}."
         if role == "grad":
@@ -163,11 +171,9 @@ class Call:
         return self.result_error(role, index, problem)
 
     def dtype_error(self, role: str, index: int, problem: str) -> ContractError:
-        fix = (
-            "Fix fwd, or pass the right dtype=."
-            if role == "fwd"
-            else f"Fix {role}; a real value needs np.real."
-        )
+        fix = f"Fix {role}; a real value needs np.real."
+        if role == "fwd":
+            fix = "Fix fwd, or pass the right dtype=. The default is the dtype of the inputs."
         return self.result_error(role, index, f"{problem}. {fix}")
 
 

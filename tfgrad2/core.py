@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from dataclasses import replace
-from typing import Any, Callable, overload
+from typing import Any, Callable, Iterable, overload
 
 import tensorflow as tf
 
@@ -13,13 +13,12 @@ from tfgrad2 import arguments, layers, options, routes, structure
 from tfgrad2._tf import graphs, tape
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.hooks.state import suspended
-from tfgrad2.boundary.batches import Map
 from tfgrad2.call import Call, Definition
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.export import stored
 from tfgrad2.language import is_tf_fn, unmarked
 from tfgrad2.routes.link import is_differentiable, watch_vectorization
-from tfgrad2.run import backward, callback, conform, examples, numpy_forward, tensor_code
+from tfgrad2.run import backward, callback, conform, examples, guard, numpy_forward, tensor_code
 from tfgrad2.shapes.dims import Spec
 from tfgrad2.wrapper import Wrapper, portable
 
@@ -114,15 +113,20 @@ class CustomOp(Wrapper):
         self._takes_self = next(iter(parameters), None) in ("self", "cls")
         if definition.export_name is not None:
             stored.serve(self, self._definition, definition.export_name)
-            watch_vectorization()  # A loaded model may hold this op although it is never called.
+            # A loaded model may hold this op although it is never called.
+            watch_vectorization()
+            layers.register()
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         is_method = bool(args) and (self._takes_self or (self._owner and isinstance(args[0], self._owner)))
         bound, args = (args[:1], args[1:]) if is_method else ((), args)
         if layers.has_symbolic(args):
             return layers.call_as_layer(types.MethodType(self, *bound) if bound else self, args, keywords)
-        args, keywords = arguments.restore_keywords(self._definition, len(bound), args, keywords)
-        return _apply(self._definition, bound, keywords, *args)
+        definition = self._definition
+        args, keywords = arguments.restore_keywords(definition, len(bound), args, keywords)
+        arguments.check_binding(definition, len(bound) + len(args), keywords)
+        call = Call(definition, bound, arguments.capture_keywords(definition.name, keywords), inputs=())
+        return _apply(call, definition.in_axes, *args)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owner = owner
@@ -133,7 +137,7 @@ class CustomOp(Wrapper):
 
     def __reduce__(self) -> Any:
         definition = self._definition
-        return self._global_name() or (
+        return (
             CustomOp,
             (portable(definition.fwd), definition.grad, self._given, definition.identity),
         )
@@ -142,31 +146,23 @@ class CustomOp(Wrapper):
         return f"<tfgrad2 op {self._definition.name!r}>"
 
 
-def _apply(definition: Definition, bound: tuple[Any, ...], keywords: dict[str, Any], *args: Any) -> Any:
-    name = definition.name
-    arguments.check_binding(definition, len(bound) + len(args), keywords)
-    keywords = arguments.capture_keywords(name, keywords)
+def _apply(call: Call, in_axes: Any, *args: Any) -> Any:
+    """Apply an op to its positional arguments. `call` holds the rest."""
     leaves = structure.flatten(args, structure.is_input_leaf)
     with arguments.graph_of(leaves), suspended():
-        xs, dtypes = arguments.to_tensors(name, args, leaves)
+        xs, dtypes = arguments.to_tensors(call.name, args, leaves)
 
-        def describe(specs: Any) -> Call:
-            return Call(
-                definition, bound, keywords, structure.unflatten(args, specs, structure.is_input_leaf)
-            )
+        def on(specs: Iterable[Spec]) -> Call:
+            return call.with_inputs(structure.unflatten(args, specs, structure.is_input_leaf))
 
-        call = describe(map(conform.spec, xs))
-        if definition.in_axes is None:
-            return _link(call, xs, dtypes, None)
-        axes = examples.axes_of(name, definition.in_axes, call.inputs)
-        if not all(map(definition.is_callback, definition.roles)):
-            return examples.map_over(
-                name, lambda row: _link(describe(map(conform.spec, row)), row, dtypes, None), xs, axes
-            )
-        specs = structure.flatten(call.inputs)
-        shapes = Map(axes, ()).example_shapes([spec.shape for spec in specs], name)[1]
-        return _link(
-            describe(Spec(shape, spec.dtype) for shape, spec in zip(shapes, specs)), xs, dtypes, axes
+        specs = [conform.spec(x) for x in xs]
+        if in_axes is None:
+            return _link(on(specs), xs, dtypes, None)
+        axes = examples.axes_of(call.name, in_axes, on(specs).inputs)
+        if all(map(call.definition.is_callback, call.definition.roles)):  # Then one callback can loop.
+            return _link(on(examples.specs_of_one(call.name, specs, axes)), xs, dtypes, axes)
+        return examples.map_over(
+            call.name, lambda row: _link(on(map(conform.spec, row)), row, dtypes, None), xs, axes
         )
 
 
@@ -183,16 +179,9 @@ def _link(call: Call, xs: list[Any], dtypes: list[Any], axes: tuple[int | None, 
         stored.check_saveable(call)
     if any(map(is_differentiable, ys)) and any(map(is_differentiable, xs)):
         boxes, saved = (saved, []) if eager and definition.saves_object else ([], saved)
-        rerun = functools.partial(
-            _apply,
-            replace(definition, in_axes=None) if definition.in_axes is not None else definition,
-            call.bound,
-            call.keywords,
-        )
+        rerun = functools.partial(_apply, call, None)
         pullback = backward.Pullback(call, axes, boxes, graphs.in_xla(), rerun)
         ys = routes.attach(call.name, ys, xs + saved, pullback, closed)
         if tape.have_tangents(xs) and not tape.have_tangents(ys):
-            raise UnsupportedError(
-                f"{call.name}: grad does not depend on dy in a way that forward mode can follow. Pass jvp=."
-            )
+            raise UnsupportedError(f"{call.name}: {guard.REASONS['dy']}")
     return structure.unflatten(call.outputs, ys)

@@ -19,7 +19,7 @@ class TensorFlowCode(Wrapper):
         return self if instance is None or bind is None else TensorFlowCode(bind(instance, owner))
 
     def __reduce__(self) -> Any:
-        return self._global_name() or (TensorFlowCode, (portable(self._function),))
+        return TensorFlowCode, (portable(self._function),)
 
 
 def tf_fn(f: Callable[..., Any]) -> TensorFlowCode:

@@ -99,9 +99,9 @@ def paths(tree: Any, prefix: str = "", leaf: IsLeaf = is_leaf) -> Iterator[str]:
 
 
 def describe(tree: Any) -> str:
-    """The outline of a structure for a message, such as `(*, {'w': *})`."""
+    """The outline of a structure for a message, such as `(array, {'w': array})`."""
     if not is_container(tree):
-        return "None" if tree is None else "*"
+        return "None" if tree is None else "array"
     parts = [describe(child) for child in children(tree)]
     if isinstance(tree, list):
         return f"[{', '.join(parts)}]"

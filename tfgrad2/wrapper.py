@@ -38,10 +38,12 @@ class Wrapper:
             vars(self).setdefault("_copy", copy)
         return vars(self)["_copy"]
 
-    def _global_name(self) -> str | None:
-        """The name to pickle by, if another process can import it."""
-        importable = self.__module__ != "__main__" and _found_under_name(self) is self
-        return vars(self)["__qualname__"] if importable else None
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """By name where another process can import it, else by the subclass's `__reduce__`."""
+        # Before protocol 4, which cloudpickle always has, `_undecorated` is found by way of this object.
+        if _found_under_name(self) is self and (self.__module__ != "__main__" or protocol < 4):
+            return vars(self)["__qualname__"]
+        return self.__reduce__()
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:

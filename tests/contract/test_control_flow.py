@@ -83,16 +83,23 @@ def test_both_kinds_of_control_flow_in_a_tf1_graph_take_the_v1_route(op, constru
 
 @pytest.mark.parametrize("construct, expected", [(in_cond, 3), (in_loop, 24)])
 @pytest.mark.parametrize("mode", ["tape_in_function", "tape_over_function", "graph"])
+@pytest.mark.usefixtures("control_flow")
 def test_a_tensor_closed_over_from_outside_a_body_keeps_its_gradient(mode, construct, expected):
     def fn(x, c):
         return construct(with_gradient(tf_fn(lambda t: c * t), tf_fn(lambda op, dy: 5 * dy)), x)
 
-    assert_close(run(fn, X, 3.0, mode=mode)[1][1], expected)
+    dx, dc = run(fn, X, 3.0, mode=mode)[1]
+    assert_close(dx, [5, 5] if construct is in_cond else [25, 25])
+    assert_close(dc, expected)
 
 
 @each_op
 def test_recompute_grad(mode, op):
-    assert_close(run(tf.recompute_grad(lambda x: op(x)), X, mode=mode)[1][0], [3, 12])
+    def fn(x):
+        with v1.variable_scope("recompute", use_resource=True):  # 1.15 and 2.0 insist, in a TF1 graph.
+            return tf.recompute_grad(lambda x: op(x))(x)
+
+    assert_close(run(fn, X, mode=mode)[1][0], [3, 12])
 
 
 @each_op

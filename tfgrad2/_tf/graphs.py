@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 from tensorflow.python.framework import func_graph, ops
@@ -38,6 +38,11 @@ def in_v1_graph() -> bool:
 def in_defun() -> bool:
     """Whether this is the body of a TF1 `function.Defun`, which C++ differentiates by op type alone."""
     return any(g.building_function and not isinstance(g, func_graph.FuncGraph) for g in enclosing(current()))
+
+
+def in_v1_loop(tensor: Any) -> bool:
+    """Whether a graph tensor is part of a TF1 `while_loop`, which is a cycle in the graph, not a function."""
+    return control_flow_util.IsInWhileLoop(tensor.op)
 
 
 def in_xla() -> bool:
@@ -97,6 +102,13 @@ def walk_back(tensors: Sequence[Any], since: int, stops: Sequence[Any], every_op
     return found
 
 
+def depends(results: Sequence[Any], sources: Sequence[Any], since: int) -> bool:
+    """Whether the ops built after `since` lead from any of `sources` to any of `results`."""
+    outside = {id(inner): outer for outer, inner in getattr(current(), "captures", ())}
+    wanted = {id(tensor) for tensor in sources}
+    return any(id(t) in wanted or id(outside.get(id(t))) in wanted for t in walk_back(results, since, ()))
+
+
 def trainable_ref_variables(tensors: Sequence[Any]) -> list[Any]:
     """The TF1 reference variables, which no tape notices, that the tensors are the values of."""
     sources = [t.op.inputs[0].op if t.op.type == "Identity" else t.op for t in tensors]
@@ -118,3 +130,20 @@ def mark_stored_gradient() -> None:
 def in_stored_gradient() -> bool:
     """Whether this is a gradient function for a SavedModel, inside which no custom gradient is stored."""
     return any(hasattr(graph, "_tfgrad2_stored_gradient") for graph in enclosing(current()))
+
+
+def reads_from_body(build: Callable[[], Any], graph: Any) -> bool:
+    """Whether `graph` is a cond or while_loop body, and `build` makes ops that use its tensors."""
+    if not isinstance(graph, _BODIES):
+        return False
+    with func_graph.FuncGraph("scratch").as_default() as scratch:
+        build()
+    return any(not isinstance(t, ops.EagerTensor) and t.graph is graph for t in scratch.external_captures)
+
+
+def local(tensor: Any) -> Any:
+    """The tensor as one of the current graph, which captures it if need be."""
+    graph = current()
+    if not isinstance(tensor, ops.EagerTensor) and tensor.graph is graph:
+        return tensor
+    return tf.identity(tensor)

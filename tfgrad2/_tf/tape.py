@@ -49,7 +49,7 @@ def record(label: str, outputs: list[Any], inputs: list[Any], gradient: Callable
 def detached(tensor: Any) -> Any:
     """A new eager tensor of the same value that nothing watches. Old versions record `tf.stop_gradient`."""
     with stop_recording():
-        return tf.identity(tensor)
+        return tf.raw_ops.Identity(input=tensor)  # On 2.0, tf.identity returns its argument.
 
 
 class TrainableReads:

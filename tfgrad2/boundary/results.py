@@ -28,10 +28,15 @@ def outputs(result: Any, declared: Any, name: str) -> list[Any]:
     try:
         return _output_leaves(result, declared)
     except _Mismatch:
-        fix = "Declare several outputs with a tuple or dict as dtype= or shape=, or pass saves=True."
+        if result is None:
+            fix = "Is a `return` missing?"
+        elif structure.is_leaf(declared):
+            fix = "Declare several outputs with a tuple or dict as dtype= or shape=, or pass saves=True."
+        else:
+            fix = "A tuple, list or dict as dtype= or shape= declares one output per entry."
         raise ContractError(
-            f"{name}: the declared outputs are {structure.describe(declared)}, but fwd returned "
-            f"{structure.describe(result)}. {'Is a `return` missing?' if result is None else fix}"
+            f"{name}: fwd must return {structure.describe(declared)}, but it returned "
+            f"{structure.describe(result)}. {fix}"
         ) from None
 
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfgrad2._tf import graphs, registry, tape, vectorize
 from tfgrad2._tf.hooks.state import suspended
 from tfgrad2.errors import ContractError, UnsupportedError
+from tfgrad2.routes import refusal
 
 #: `backward(inputs, outputs, dys)` gives one gradient, or None, per input. It takes its tensors from its
 #: arguments, since they may belong to a copy of the graph. A `dy` may be None or `tf.IndexedSlices`.
@@ -32,14 +33,17 @@ class Link:
     """The gradient of one link, as `tf.RegisterGradient` takes it.
 
     The op's inputs are the raw outputs, the inputs, and the tensors that the forward closed over. Those last
-    keep TensorFlow's own gradient through the forward.
+    keep TensorFlow's own gradient through the forward. With `any_shape`, `backward` serves a whole batch as
+    it serves one example.
     """
 
-    def __init__(self, label: str, backward: Backward, outputs: int, inputs: int) -> None:
+    def __init__(
+        self, label: str, backward: Backward, outputs: int, inputs: int, any_shape: bool = False
+    ) -> None:
         self.label, self.backward, self.outputs, self.inputs = label, backward, outputs, inputs
-        # Unique across processes, so that a stored graph never finds another op's gradient. TensorFlow shows
-        # the name when it has no entry for it.
-        self.name = f"CustomGradient of the tfgrad2 op {label!r}, from another graph ({uuid.uuid4().hex})"
+        self.any_shape = any_shape
+        # Unique across processes, so that a stored graph never finds another op's gradient.
+        self.name = f"CustomGradient-tfgrad2-{node_name(label)}-{uuid.uuid4().hex}"
         self._operands: list[Any] = []
         self._results: list[Any] = []
 
@@ -54,13 +58,29 @@ class Link:
     def __call__(self, op: Any, *dys: Any) -> list[Any]:
         if op is not None:
             return self._gradients(list(op.inputs), op.outputs[: self.outputs], list(dys[: self.outputs]))
-        # No op is given when the gradient is traced for a SavedModel. Once loaded, it gets zeros of size 1
-        # along the unknown dimensions of an unused output.
+        return self._stored(dys)
+
+    def _stored(self, dys: Sequence[Any]) -> list[Any]:
+        """The gradient as a SavedModel traces it: without an op, but with a `dy` for every operand."""
         graphs.mark_stored_gradient()
-        pairs = zip(self._results, dys)
-        return self.taped(
-            *(tf.broadcast_to(dy, tf.shape(y)) if is_differentiable(y) else None for y, dy in pairs)
+
+        def gradients() -> list[Any]:
+            # Once loaded, it gets zeros of size 1 along the unknown dimensions of an unused output.
+            pairs = zip(self._results, dys)
+            return self.taped(
+                *(tf.broadcast_to(dy, tf.shape(y)) if is_differentiable(y) else None for y, dy in pairs)
+            )
+
+        if not graphs.reads_from_body(gradients, self._results[0].graph):
+            return gradients()
+        message = (
+            f"{self.label}: TensorFlow cannot load the gradient of an op that was saved inside cond or "
+            "while_loop. Rebuild the model from its code, and restore its weights from a checkpoint."
         )
+        floats = [dy for dy in dys if is_differentiable(dy)]
+        found = iter(refusal.zeros_or_error(message, floats, floats))
+        inputs = [next(found) if is_differentiable(dy) else None for dy in dys][self.outputs :]
+        return [None] * self.outputs + inputs
 
     def taped(self, *dys: Any) -> list[Any]:
         return self._gradients(self._operands, self._results, list(dys[: self.outputs]))
@@ -71,6 +91,10 @@ class Link:
         end = self.outputs + self.inputs
         with suspended():
             gradients = list(self.backward(operands[self.outputs : end], outputs, dys))
+            if len(operands) > end and graphs.in_v1_loop(outputs[0]):
+                # tf.gradients cannot start inside a cycle, so this pass goes on through the forward, whose
+                # inputs are stopped. That would spoil a second derivative, but such loops have none.
+                return dys + gradients + [None] * (len(operands) - end)
             if len(operands) > end:
                 gradients += self._closed_over(operands[: self.outputs], operands[end:], dys, operands)
         return [None] * self.outputs + gradients
@@ -120,7 +144,7 @@ def _vectorized(link: Link, batch: vectorize.Batch) -> tuple[list[Any], bool]:
     """The link of a whole batch, whose gradient is the vectorised gradient of one example."""
     count, end = link.outputs, link.outputs + link.inputs
     if not any(batch.stacked):
-        return tag(Link(link.label, link.backward, count, link.inputs), batch.tensors), False
+        return tag(Link(link.label, link.backward, count, link.inputs, link.any_shape), batch.tensors), False
     stacked = batch.stacked[count:end]
 
     def backward(inputs: list[Any], outputs: list[Any], dys: list[Any]) -> list[Any]:
@@ -147,7 +171,10 @@ def _vectorized(link: Link, batch: vectorize.Batch) -> tuple[list[Any], bool]:
 
     with suspended():
         raw = [t if s else _repeated(t, batch.size) for t, s in zip(batch.tensors[:count], batch.stacked)]
-        return tag(Link(link.label, backward, count, link.inputs), raw + batch.tensors[count:]), True
+        whole = link.backward if link.any_shape else backward
+        return tag(
+            Link(link.label, whole, count, link.inputs, link.any_shape), raw + batch.tensors[count:]
+        ), True
 
 
 def _repeated(tensor: Any, times: Any) -> Any:

@@ -10,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfgrad2._tf import registry, tape
+from tfgrad2._tf import graphs, registry, tape
 from tfgrad2._tf.hooks.state import suspended
-from tfgrad2.routes.link import Backward, Link, tag
+from tfgrad2.routes.link import Backward, Link, node_name, tag
 
 #: Whether eager calls record on the tape directly. `tf.custom_gradient` is the reference and the fallback.
 fast_path = os.environ.get("TFGRAD2_FAST_PATH") != "0"
@@ -24,14 +24,15 @@ def attach(
     if tf.executing_eagerly():
         return _eager(label, outputs, inputs, backward)
     link = Link(label, backward, len(outputs), len(inputs))
-    operands = outputs + inputs + closed
+    operands = [graphs.local(tensor) for tensor in outputs + inputs + closed]
     if tape.have_tangents(operands):
         return tag(link, operands)
 
     def gradient(*dys: Any) -> list[Any]:
         return link.taped(*dys)[len(outputs) :]
 
-    results = tf.custom_gradient(lambda *_: (outputs, gradient))(*inputs, *closed)
+    with tf.name_scope(node_name(label)):
+        results = tf.custom_gradient(lambda *_: (outputs, gradient))(*operands[len(outputs) :])
     # The entry that tf.custom_gradient registers pins the graph for good, is found by number in other
     # processes, and fails in a while_loop body on 1.15 and 2.0, where the body is copied.
     registry.rename(results[0].op, link.name)

@@ -12,6 +12,7 @@ from tfgrad2._tf import graphs
 from tfgrad2.boundary.batches import Map
 from tfgrad2.boundary.kernel import Kernel
 from tfgrad2.call import Call
+from tfgrad2.routes import refusal
 from tfgrad2.routes.link import is_differentiable
 from tfgrad2.run import callback, guard, tensor_code
 
@@ -66,7 +67,7 @@ class Pullback:
 
         def backward(linked: list[Any], outputs: list[Any], cotangents: list[Any]) -> list[Any]:
             tangents = [_dense(v, g) for v, g in zip(cotangents, outputs)]
-            onward = [guard.signal(tangents)] if is_callback else tangents
+            onward = [refusal.signal(tangents)] if is_callback else tangents
             return [
                 *onward,
                 *[None] * (end - start),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, Sequence
 
 import numpy as np
@@ -28,7 +27,7 @@ def outputs(call: Call, result: Any) -> tuple[Call, list[Any]]:
     declared = call.declare()
     if call.definition.rule is None and structure.is_leaf(declared) and result is not None:
         declared = structure.map_leaves(lambda _: declared, result, structure.is_input_leaf)
-    call = replace(call, outputs=declared)
+    call = call.with_outputs(declared)
     found = []
     for index, (value, owed) in enumerate(
         zip(results.outputs(result, declared, call.name), structure.flatten(declared))
@@ -40,7 +39,7 @@ def outputs(call: Call, result: Any) -> tuple[Call, list[Any]]:
             tensor = tf.ensure_shape(tensor, owed.shape)
         found.append(tensor)
     call.check_results([static_shape(tensor) for tensor in found])
-    return replace(call, outputs=structure.unflatten(declared, map(spec, found))), found
+    return call.with_outputs(structure.unflatten(declared, map(spec, found))), found
 
 
 def seed(call: Call, role: str, value: Any, like: Any) -> Any:

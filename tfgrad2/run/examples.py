@@ -11,6 +11,7 @@ from tfgrad2._tf import vectorize
 from tfgrad2._tf.tensors import static_shape
 from tfgrad2.boundary.batches import Map
 from tfgrad2.errors import ContractError
+from tfgrad2.shapes.dims import Spec
 
 
 def axes_of(name: str, in_axes: Any, inputs: tuple[Any, ...]) -> tuple[int | None, ...]:
@@ -30,6 +31,11 @@ def axes_of(name: str, in_axes: Any, inputs: tuple[Any, ...]) -> tuple[int | Non
     if all(axis is None for axis in axes):
         raise ContractError(f"{name}: in_axes={in_axes!r} maps over no input of this call.")
     return axes
+
+
+def specs_of_one(name: str, specs: Sequence[Spec], axes: tuple[int | None, ...]) -> list[Spec]:
+    shapes = Map(axes, ()).example_shapes([spec.shape for spec in specs], name)[1]
+    return [Spec(shape, spec.dtype) for shape, spec in zip(shapes, specs)]
 
 
 def map_over(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,11 +27,11 @@ def declare(call: Call, dtypes: list[Any]) -> Call:
         s if s.dtype is not None else type(s)(s.shape, _default_dtype(call, dtypes))
         for s in structure.flatten(declared)
     ]
-    call = replace(call, outputs=structure.unflatten(declared, specs))
+    call = call.with_outputs(structure.unflatten(declared, specs))
     if tf.executing_eagerly() or not any(isinstance(spec, Unprobed) for spec in specs):
         return call
     specs = [Spec(shape, s.dtype) if isinstance(s, Unprobed) else s for s, shape in zip(specs, _probe(call))]
-    return replace(call, outputs=structure.unflatten(declared, specs))
+    return call.with_outputs(structure.unflatten(declared, specs))
 
 
 def _default_dtype(call: Call, dtypes: list[Any]) -> Any:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 import traceback
-from dataclasses import replace
 from typing import Any, Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tfgrad2 import structure
-from tfgrad2._tf import graphs, tape, tensors
+from tfgrad2._tf import graphs, tape
 from tfgrad2.boundary import results
 from tfgrad2.boundary.forward import fresh
 from tfgrad2.call import Call
@@ -34,16 +33,17 @@ def forward(call: Call, inputs: list[Any]) -> tuple[Call, list[Any], list[Any], 
     eager = tf.executing_eagerly()
     # Tensors of its own tell what fwd received from what it closes over.
     own = [tape.detached(x) if eager else tf.identity(x) for x in inputs]
+    given = [tf.stop_gradient(x) if not eager and graphs.in_v1_loop(x) else x for x in own]
     since = 0 if eager else graphs.current().version
     with tape.TrainableReads() as reads:
-        result, saved = _run_fwd(call, structure.unflatten(call.inputs, own))
+        result, saved = _run_fwd(call, structure.unflatten(call.inputs, given))
         call, outputs = conform.outputs(call, result)
         saved = structure.map_leaves(_saved_leaf, saved)
     call.refuse_variables(reads.variables)
     kept = [leaf for leaf in structure.flatten(saved) if tf.is_tensor(leaf)]
     if call.definition.saves:
-        call = replace(
-            call, saved=structure.map_leaves(lambda v: conform.spec(v) if tf.is_tensor(v) else v, saved)
+        call = call.with_outputs(
+            call.outputs, structure.map_leaves(lambda v: conform.spec(v) if tf.is_tensor(v) else v, saved)
         )
     if eager:
         if tape.are_watched([t for t in outputs + kept if is_differentiable(t)]):
@@ -53,8 +53,8 @@ def forward(call: Call, inputs: list[Any]) -> tuple[Call, list[Any], list[Any], 
             )
         # An output may be a tensor that lives on elsewhere, and must not take our gradient there.
         return call, inputs, [tape.detached(y) for y in outputs], kept, []
-    outputs = [y if _is_local(y) else tf.identity(y) for y in outputs]
-    closed = graphs.walk_back([y for y in outputs if is_differentiable(y)], since, stops=own)
+    outputs = [graphs.local(y) for y in outputs]
+    closed = graphs.walk_back([y for y in outputs if is_differentiable(y)], since, stops=given)
     call.refuse_variables(graphs.trainable_ref_variables(closed))
     return call, own, outputs, kept, [t for t in closed if is_differentiable(t)]
 
@@ -82,8 +82,10 @@ def derivative(call: Call, role: str, operands: Sequence[Any], rerun: Callable[.
         instance=next(iter(call.bound), None),
         forward=rerun if call.definition.is_callback("fwd") else lambda *args: _run_fwd(call, args)[0],
     )
+    since = 0 if tf.executing_eagerly() else graphs.current().version
     result = _run(call, role, (op, *structure.unflatten(call.seeds(role), seeds)), {})
-    found = iter(results.derivatives(result, call.owed(role), call.name, role))
+    values = results.derivatives(result, call.owed(role), call.name, role)
+    found = iter(values)
     derivatives = []
     for index, like in enumerate(owed):
         if is_differentiable(like):
@@ -93,6 +95,11 @@ def derivative(call: Call, role: str, operands: Sequence[Any], rerun: Callable[.
                 # NumPy accepts eager tensors, and the tape sees nothing of what it does with them.
                 (tensor,) = guard.refuse(call.name, role, [tensor], operands)
             derivatives.append(tensor)
+    seeds = [seed for seed in seeds if seed is not None]
+    if since and any(value is not None for value in values) and not graphs.depends(derivatives, seeds, since):
+        # Forward mode over a function would find no tangent, and say nothing.
+        (zero,) = guard.refuse(call.name, "dy", [tf.zeros([])], seeds)
+        derivatives[0] += tf.cast(zero, derivatives[0].dtype)
     return derivatives
 
 
@@ -122,7 +129,3 @@ def _looks_like_numpy(error: Exception) -> bool:
 
 def _saved_leaf(value: Any) -> Any:
     return tf.convert_to_tensor(value) if tf.is_tensor(value) or isinstance(value, np.ndarray) else value
-
-
-def _is_local(tensor: Any) -> bool:
-    return not isinstance(tensor, tensors.EagerTensor) and tensor.graph is graphs.current()
