@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
+from tfgrad2 import layers
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2.core import with_gradient
 from tfgrad2.errors import ContractError
@@ -52,7 +53,7 @@ _clip_by_value = _backward_only(
 _clip_by_norm = _backward_only("clip_gradient", tf.clip_by_norm, _same_tangent)
 
 
-@unconverted
+@layers.recipe("reverse_gradient")
 def reverse_gradient(x: Any, scale: Any = 1.0) -> Any:
     """`x`, with its gradient multiplied by `-scale`. `scale` may be a variable.
 
@@ -62,7 +63,7 @@ def reverse_gradient(x: Any, scale: Any = 1.0) -> Any:
     return _reverse(x, scale)
 
 
-@unconverted
+@layers.recipe("scale_gradient")
 def scale_gradient(x: Any, scale: Any) -> Any:
     """`x`, with its gradient multiplied by `scale`, which may be a variable and broadcasts to `x`.
 
@@ -72,7 +73,7 @@ def scale_gradient(x: Any, scale: Any) -> Any:
     return _scale(x, scale)
 
 
-@unconverted
+@layers.recipe("clip_gradient")
 def clip_gradient(x: Any, value: Any = None, *, norm: Any = None) -> Any:
     """`x`, with its gradient clipped to `[-value, value]`, or scaled down to an L2 norm of at most `norm`.
 
@@ -109,7 +110,7 @@ def straight_through(fn: Callable[..., Any], clip: Any = None) -> Callable[..., 
     return functools.partial(_call_straight_through, fn, clip)
 
 
-@unconverted
+@layers.recipe("straight_through")
 def _call_straight_through(_fn: Callable[..., Any], _clip: Any, x: Any, **keywords: Any) -> Any:
     return _straight_through(x, *([] if _clip is None else [_constant(_clip)]), _fn=_fn, **keywords)
 

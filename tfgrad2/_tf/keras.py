@@ -6,6 +6,7 @@ Up to 2.5 it is `tensorflow.python.keras`, then `keras`, which is Keras 3 from 2
 
 from __future__ import annotations
 
+import collections
 import sys
 import weakref
 from typing import Any
@@ -19,6 +20,7 @@ from tfgrad2.errors import UnsupportedError
 
 _BUILT_IN = "tensorflow.python.keras"
 _PACKAGES = (_BUILT_IN,) if VERSION < (2, 6) else ("keras", "tf_keras")
+_NO_LAYERS = frozenset({"Placeholder", "PlaceholderWithDefault", "IdentityN", "Switch", "Merge", "Exit"})
 
 #: Keras 3 tells weights apart by their wrappers, so layers that share a variable share its wrapper.
 _wrappers: weakref.WeakValueDictionary[tuple[int, bool], Any] = weakref.WeakValueDictionary()
@@ -57,25 +59,36 @@ def is_symbolic(value: Any) -> bool:
         return False
     if tf.executing_eagerly():
         return getattr(value.graph, "name", None) == "keras_graph"
-    return (
-        hasattr(value, "_keras_history")
-        and value.graph is tf.compat.v1.get_default_graph()
-        and not value.graph.building_function
-        and _package_of_tensor(value) in _PACKAGES
-        and not in_call(_package_of_tensor(value))
-    )
+    graph = value.graph
+    if graph.building_function or graph is not tf.compat.v1.get_default_graph():
+        return False
+    package = _source(value)
+    return package in _PACKAGES and graph._get_control_flow_context() is None and not in_call(package)
 
 
-def _package_of_tensor(tensor: Any) -> str:
-    if not isinstance(tensor, tf.Tensor):
-        return _package_of_class(type(tensor))
-    if not hasattr(tensor, "_keras_history"):
-        return default()
-    return next(_package_of_class(c) for c in type(tensor._keras_history[0]).__mro__ if c.__name__ == "Layer")
+def _source(tensor: Any) -> str | None:
+    """The package whose tensors a graph tensor is made from, by ops that Keras can turn into layers.
+
+    The search is breadth first, so that in a graph without Keras it ends at the nearest variable, placeholder
+    or earlier tfgrad2 op.
+    """
+    pending, seen, package = collections.deque([tensor]), set(), None
+    while pending:
+        tensor = pending.popleft()
+        if hasattr(tensor, "_keras_history"):
+            bases = type(tensor._keras_history[0]).__mro__
+            package = next(_package_of_class(base) for base in bases if base.__name__ == "Layer")
+        elif tensor.op not in seen:
+            if tensor.op.type in _NO_LAYERS or tensor.op._is_stateful:
+                return None
+            seen.add(tensor.op)
+            pending.extend(tensor.op.inputs)
+    return package
 
 
 def package_of(symbolic: Any) -> str:
-    package = _package_of_tensor(symbolic)
+    in_graph = isinstance(symbolic, tf.Tensor)
+    package = (_source(symbolic) or default()) if in_graph else _package_of_class(type(symbolic))
     if package not in _PACKAGES:
         raise UnsupportedError(
             f"tfgrad2 needs the Keras that goes with TensorFlow {tf.__version__}, but got a tensor of "
@@ -123,7 +136,7 @@ def register(package: str, cls: type) -> None:
 
 def is_variable(value: Any) -> bool:
     kinds = [sys.modules[package].Variable for package in imported() if is_keras_3(package)]
-    return isinstance(value, (tf.Variable, *kinds))
+    return isinstance(value, (tf.compat.v2.Variable, *kinds))
 
 
 def track(package: str, layer: Any, variable: Any, name: str, trainable: bool) -> None:

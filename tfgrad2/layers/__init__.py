@@ -77,3 +77,6 @@ def register() -> None:
     """Let each Keras that is already imported load tfgrad2's layers."""
     for package in keras.imported():
         classes.of(package)
+
+
+register()  # A model whose op is not defined then fails with that op's name, not as an unknown layer.

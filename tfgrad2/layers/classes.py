@@ -123,11 +123,11 @@ class OpLayer(_Layer):
         return self._run(splat, getattr(self, "compute_dtype", None))
 
     def _trace(self, specs: Any) -> Any:
-        """The outputs, as tensors of a graph that never runs."""
+        """The outputs as `TensorSpec`s."""
 
         def call() -> None:
             inputs = tf.nest.map_structure(lambda s: tf.compat.v1.placeholder(s.dtype, s.shape), specs)
-            found.append(self.call(inputs))
+            found.append(structure.map_leaves(tf.TensorSpec.from_tensor, self.call(inputs)))
 
         found: list[Any] = []
         tf.function(call, autograph=False).get_concrete_function()
@@ -137,20 +137,20 @@ class OpLayer(_Layer):
         """For Keras 3, which otherwise gives each output the layer's dtype."""
         api = keras.api(self._package)
 
-        def symbolic(tensor: Any) -> Any:
-            if tensor.shape.rank is None:
+        def symbolic(spec: Any) -> Any:
+            if spec.shape.rank is None:
                 raise ContractError(
                     f"{self.name}: Keras 3 needs the rank of each output, but it is unknown. Declare it with "
                     "shape=, with None for an unknown size."
                 )
-            return api.KerasTensor(tuple(tensor.shape), tensor.dtype.name)
+            return api.KerasTensor(tuple(spec.shape), spec.dtype.name)
 
         return structure.map_leaves(symbolic, self._trace(inputs))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         dtype = self._float_dtype()
         specs = structure.map_leaves(lambda shape: tf.TensorSpec(shape, dtype), input_shape, _is_shape)
-        shapes = structure.map_leaves(lambda tensor: tensor.shape, self._trace(specs))
+        shapes = structure.map_leaves(lambda spec: spec.shape, self._trace(specs))
         return structure.map_leaves(tuple, shapes) if keras.is_keras_3(self._package) else shapes
 
     def _float_dtype(self) -> Any:
