@@ -130,6 +130,14 @@ def test_registering_at_every_step_does_not_grow_the_registry():
     assert names_after(1) == names_after(30)
 
 
+def test_registering_none_means_no_gradient(mode):
+    def program(x):
+        with compat.gradient_override_map({"Square": compat.register_to_random_name(None)}):
+            return tf.square(x) + x
+
+    assert_close(run(program, X, mode=mode)[1][0], [1.0, 1.0])
+
+
 def test_a_random_name_is_a_string_that_copies_and_pickles():
     name = compat.register_to_random_name(times(2.0))
     assert name == pickle.loads(pickle.dumps(name)) == copy.deepcopy(name)

@@ -259,6 +259,15 @@ def test_under_autograph():
     assert_close(step(tf.constant(X)).numpy(), [21.0, 28.0])
 
 
+def test_in_an_input_pipeline_after_its_function_is_gone(mode):
+    def program(x):
+        rows = tf.data.Dataset.from_tensors(x).map(lambda x: compat.py_func(lambda x: -x, [x], tf.float32))
+        gc.collect()
+        return tf.stop_gradient(tf.data.experimental.get_single_element(rows))
+
+    assert_close(run(lambda: program(tf.constant(X)), mode=mode)[0], [-3.0, -4.0])
+
+
 def test_a_jacobian_uses_the_gradient():
     x = tf.constant(X)
     with tf.GradientTape(persistent=True) as tape:
@@ -281,20 +290,29 @@ def test_a_graph_lets_go_of_its_callback_and_gradient():
 def test_ten_thousand_eager_calls_leave_nothing_behind():
     x = tf.constant(X)
 
-    def steps(count):
-        for step in range(count):
-            with tf.GradientTape() as tape:
-                tape.watch(x)
-                y = compat.py_func(lambda x: x, [x], tf.float32, grad=lambda op, dy, step=step: dy)
-            if step % 100 == 0:
-                tape.gradient(y, x)
-        gc.collect()
-        return len(registry.gradient_names()), tracemalloc.get_traced_memory()[0]
+    def call(step):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = compat.py_func(lambda x: x, [x], tf.float32, grad=lambda op, dy: step * dy)
+        if step % 100 == 0:
+            tape.gradient(y, x)
 
+    def growth(function, count):
+        gc.collect()
+        before = tracemalloc.get_traced_memory()[0]
+        for step in range(count):
+            function(step)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] - before
+
+    call(0)
+    names = registry.gradient_names()
     tracemalloc.start()
     try:
-        (names, memory), (names_after, memory_after) = steps(100), steps(10_000)
+        # On Python 3.11, TensorFlow itself keeps 16 bytes for each tensor that it makes.
+        own = growth(lambda step: tf.convert_to_tensor(x.numpy()), 10_000)
+        ours = growth(call, 10_000)
     finally:
         tracemalloc.stop()
-    assert names_after == names
-    assert memory_after - memory < 50_000  # Five bytes a call, where the smallest object takes sixteen.
+    assert set(registry.gradient_names()) <= set(names)
+    assert ours - own < 50_000  # Five bytes a call, where the smallest object takes sixteen.

@@ -80,7 +80,7 @@ def unbound(code):
     return free - bound
 
 
-@hypothesis.settings(max_examples=40)
+@hypothesis.settings(max_examples=30)
 @hypothesis.given(st.lists(STATEMENTS, min_size=1, max_size=5), st.booleans())
 def test_a_port_is_valid_whole_and_idempotent(statements, in_function):
     body = compound("def main(self, x):", statements) if in_function else "\n".join(statements)

@@ -88,6 +88,7 @@ def RegisterGradient(op_type: str) -> Callable[[G], G]:
 
     @unconverted
     def register(function: G) -> G:
+        gradient = _gradient_or_none(function, "RegisterGradient(name)")
         if registry.find_gradient(name) is None:
             tf.RegisterGradient(name)(functools.partial(_forward, name))
         elif name not in _latest and keys.is_op_type(name):
@@ -95,16 +96,18 @@ def RegisterGradient(op_type: str) -> Callable[[G], G]:
                 f"The op {name} has a gradient already. To replace it, use "
                 f"tfgrad2.compat.gradient_override_map({{{name!r}: function}})."
             )
-        if function is not None:  # The recipe registers its default, `grad=None`, to mean no gradient.
-            require_gradient(function, "RegisterGradient(name)")
-        _latest[name] = function or _no_gradient
+        _latest[name] = gradient
         return function
 
     return register
 
 
-def _no_gradient(op: Any, *dys: Any) -> list[None]:
-    return [None] * len(op.inputs)
+def _gradient_or_none(function: Gradient | None, where: str) -> Gradient:
+    """The recipe registers its default, `grad=None`, to mean no gradient."""
+    if function is None:
+        return lambda op, *dys: [None] * len(op.inputs)
+    require_gradient(function, where)
+    return function
 
 
 @unconverted
@@ -118,12 +121,11 @@ def register_to_random_name(grad_f: Gradient) -> str:
     ...     tfgrad2.testing.run(tf.round, 0.5, mode="eager")[1][0].item()
     2.0
     """
-    if grad_f is not None:
-        require_gradient(grad_f, "register_to_random_name")
+    gradient = _gradient_or_none(grad_f, "register_to_random_name")
     label = getattr(grad_f, "__name__", "")
     text = f"{label if label.isidentifier() else 'gradient'}_{uuid.uuid4().hex}"
     name = _random[text] = _RandomName(text)
-    name.gradient = grad_f or _no_gradient
+    name.gradient = gradient
     tf.RegisterGradient(text)(functools.partial(_forward, text))
     weakref.finalize(name, legacy.unregister_gradient, text)
     if not tf.executing_eagerly():

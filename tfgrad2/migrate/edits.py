@@ -73,7 +73,7 @@ class Edits:
         self.splice(statement, statements)
 
     def is_dropped(self, node: cst.CSTNode) -> bool:
-        return any(self.program.contains(dropped, node) for dropped in self.dropped)
+        return not {node, *self.program.ancestors(node)}.isdisjoint(self.dropped)
 
     def __bool__(self) -> bool:
         return bool(self._changes or self._splices)

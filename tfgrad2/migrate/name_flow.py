@@ -15,8 +15,10 @@ _FRESH = re.compile(r"random|rand(int|range)|uuid|unique_name|^(time|now|next)$|
 
 
 def is_fixed(program: Program, name: cst.BaseExpression) -> bool:
-    """Whether the name may be a literal, which any file could map to."""
-    return any(literal(source) is not None for source in program.sources(name))
+    """Whether the name is a literal, which any file could map to."""
+    bindings = program.bindings(name.value, name) if isinstance(name, cst.Name) else []
+    is_extended = any(isinstance(program.parent(binding), cst.AugAssign) for binding in bindings)
+    return not is_extended and all(literal(source) is not None for source in program.sources(name))
 
 
 def comes_late(program: Program, found: Sites, registration: Registration) -> bool:
@@ -24,14 +26,19 @@ def comes_late(program: Program, found: Sites, registration: Registration) -> bo
     name = registration.name
     if name is None:
         return False
-    own = sites.labels(program, name)
-    alike = [r.name for r in found.registrations if r.name and own & sites.labels(program, r.name)]
-    return any(
-        program.function(scope.callee) is program.function(name)
-        and own & sites.labels(program, value)
-        and not any(program.precedes(other, scope.callee) for other in alike)
+    own, function = sites.labels(program, name), program.function(name)
+    scopes = [
+        scope
         for scope in found.scopes
-        for _, value in scope.entries
+        if program.precedes(scope.callee, name) and program.function(scope.callee) is function
+        if any(own & sites.labels(program, value) for _, value in scope.entries)
+    ]
+    return any(
+        not any(
+            r.name and program.precedes(r.name, scope.callee) and own & sites.labels(program, r.name)
+            for r in found.registrations
+        )
+        for scope in scopes
     )
 
 
@@ -88,17 +95,28 @@ def fresh_assignment(program: Program, found: Sites, name: cst.Name) -> cst.Assi
 def _owner(
     program: Program, found: Sites, rivals: list[Registration], value: cst.CSTNode
 ) -> Registration | None:
-    """The last registration before `value`, if every path to `value` goes through it."""
+    """The last registration before `value`, if every path to `value` goes through it and keeps the name."""
     earlier = [r for r in rivals if program.precedes(r.callee, value)]
     if not earlier or earlier[-1].statement is None:
         return None
     guard = guards.find(program, found, earlier[-1])
     anchor = guard.statement if guard else earlier[-1].statement
-    return (
-        earlier[-1]
-        if program.precedes(anchor, value) and program.contains(program.block(anchor), value)
-        else None
-    )
+    if not (program.precedes(anchor, value) and program.contains(program.block(anchor), value)):
+        return None
+    targets = [
+        *(
+            binding
+            for name in program.find(cst.Name, value)
+            for binding in program.bindings(name.value, name)
+        ),
+        *(
+            a
+            for a in program.find(cst.Attribute)
+            if program.assigned(a) and program.text(a) == program.text(value)
+        ),
+    ]
+    is_rebound = any(program.precedes(anchor, t) and program.precedes(t, value) for t in targets)
+    return None if is_rebound else earlier[-1]
 
 
 def _labels_an_op(program: Program, read: cst.Name) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import re
-from typing import Any, Iterator, TypeVar
+from typing import Any, Iterator, TypeVar, cast
 
 import libcst as cst
 from libcst import metadata
@@ -45,9 +46,13 @@ class Program:
         self._scopes = wrapper.resolve(metadata.ScopeProvider)
         self._index = _Index()
         self.module.visit(self._index)
-        self._by_type: dict[type, list[Any]] = collections.defaultdict(list)
-        for node in self._index.nodes:
-            self._by_type[type(node)].append(node)
+        # Rules ask the same questions for each site, which would take quadratic time in a long module.
+        self._by_type: dict[type, list[int]] = collections.defaultdict(list)
+        for order, node in enumerate(self._index.nodes):
+            self._by_type[type(node)].append(order)
+        self._texts: dict[cst.CSTNode, str] = {}
+        self._bindings: dict[tuple[Any, str], list[cst.CSTNode]] = {}
+        self._reads: dict[str, dict[tuple[cst.CSTNode, ...], list[cst.Name]]] = {}
         self._ignores = {
             self._positions[comment].start.line: match[1]
             for comment in self.find(cst.Comment)
@@ -58,7 +63,9 @@ class Program:
 
     def find(self, kind: type[Node], within: cst.CSTNode | None = None) -> list[Node]:
         """The nodes of one class, in source order."""
-        return [node for node in self._by_type[kind] if within is None or self.contains(within, node)]
+        orders, span = self._by_type[kind], self._index.spans[within or self.module]
+        found = orders[bisect.bisect_left(orders, span.start) : bisect.bisect_left(orders, span.stop)]
+        return cast("list[Node]", [self._index.nodes[order] for order in found])
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
         return self._index.parents.get(node, self.module)
@@ -92,16 +99,21 @@ class Program:
         return parent if isinstance(parent, cst.Call) and parent.func is node else None
 
     def text(self, node: cst.CSTNode) -> str:
-        return " ".join(self.module.code_for_node(node).split())
+        if node not in self._texts:
+            self._texts[node] = " ".join(self.module.code_for_node(node).split())
+        return self._texts[node]
 
     # Variables.
 
     def bindings(self, name: str, at: cst.CSTNode) -> list[cst.CSTNode]:
         """What binds `name` as seen from `at`, in source order: imports, definitions, parameters, targets."""
-        scopes = (self._scopes.get(node) for node in (at, *self.ancestors(at)))
-        scope = next(scope for scope in scopes if scope is not None)
-        nodes = {binding.node for binding in scope[name] if isinstance(binding, metadata.Assignment)}
-        return sorted(nodes, key=self.order)
+        while self._scopes.get(at) is None and at is not self.module:
+            at = self.parent(at)
+        scope: Any = self._scopes[at]
+        if (scope, name) not in self._bindings:
+            nodes = {binding.node for binding in scope[name] if isinstance(binding, metadata.Assignment)}
+            self._bindings[scope, name] = sorted(nodes, key=self.order)
+        return self._bindings[scope, name]
 
     def is_read(self, name: cst.Name) -> bool:
         """Whether `name` reads a variable, as opposed to binding one or naming an attribute or keyword."""
@@ -118,14 +130,13 @@ class Program:
 
     def reads(self, variable: cst.Name) -> list[cst.Name]:
         """Every read of the variable that `variable` names."""
-        bindings = self.bindings(variable.value, variable)
-        return [
-            name
-            for name in self.find(cst.Name)
-            if name.value == variable.value
-            and self.is_read(name)
-            and self.bindings(name.value, name) == bindings
-        ]
+        label = variable.value
+        if label not in self._reads:
+            self._reads[label] = collections.defaultdict(list)
+            for name in self.find(cst.Name):
+                if name.value == label and self.is_read(name):
+                    self._reads[label][tuple(self.bindings(label, name))].append(name)
+        return self._reads[label][tuple(self.bindings(label, variable))]
 
     def assigned(self, target: cst.CSTNode) -> cst.BaseExpression | None:
         """The expression that `target` is bound to by `=` or `with ... as`."""

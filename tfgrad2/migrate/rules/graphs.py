@@ -39,6 +39,7 @@ def run(port: Port) -> None:
     for scope in port.sites.scopes:
         if scope.callee not in port.held:
             _leave_graph(port, scope)
+            _leave_graph_entered_by_hand(port, scope)
 
 
 def _leave_graph(port: Port, scope: Scope) -> None:
@@ -46,38 +47,64 @@ def _leave_graph(port: Port, scope: Scope) -> None:
     program = port.program
     entered = _entered(program, scope.callee)
     for item in entered:
-        graph = _receiver(item)
+        graph = _receiver(item.item)
         if _is_current_default(program, graph, [other for other in entered if other is not item]):
             if scope.graph is not None and _is_only_for_override(port, item):
                 _remove_item(port, item)
-        elif any(last_name(source) == "graph" for source in program.sources(graph)):
-            text = (
-                f"The override runs inside the borrowed graph `{program.text(graph)}`, where eager execution "
-                "is off. Unless this code keeps its `Session`, remove `as_default()`."
-            )
-            port.report(item.item, "TG007", Status.MANUAL, text)
+        elif _is_borrowed(program, graph):
+            _report_entry(port, item.item, graph)
+
+
+def _leave_graph_entered_by_hand(port: Port, scope: Scope) -> None:
+    """The same for an `as_default()` that is stored or put on an exit stack, beside a scope that is."""
+    program = port.program
+    if scope.statement is not None:
+        return
+    for call in _entries(program, program.function(scope.callee)):
+        graph, user = _receiver(call), program.parent(program.parent(call))
+        if isinstance(program.parent(call), cst.WithItem):
+            continue
+        is_stacked = last_name(user) == "enter_context" and isinstance(program.parent(user), cst.Expr)
+        if is_stacked and scope.graph is not None and _is_current_default(program, graph, []):
+            if not port.edits.is_dropped(call):
+                port.edits.remove(program.parent(user))
+        elif _is_borrowed(program, graph):
+            _report_entry(port, call, graph)
+
+
+def _is_borrowed(program: Program, graph: cst.BaseExpression) -> bool:
+    return any(last_name(source) in ("graph", "get_default_graph") for source in program.sources(graph))
+
+
+def _report_entry(port: Port, entry: cst.CSTNode, graph: cst.BaseExpression) -> None:
+    text = (
+        f"The override runs inside the borrowed graph `{port.program.text(graph)}`, where eager execution "
+        "is off. Unless this code keeps its `Session`, remove `as_default()`."
+    )
+    port.report(entry, "TG007", Status.MANUAL, text)
+
+
+def _entries(program: Program, within: cst.CSTNode | None) -> list[cst.Call]:
+    """The calls of `as_default()`."""
+    calls = program.find(cst.Call, within)
+    return [
+        call for call in calls if isinstance(call.func, cst.Attribute) and last_name(call) == "as_default"
+    ]
 
 
 def _entered(program: Program, node: cst.CSTNode) -> list[cst.WithItem]:
     """The `as_default()` items around `node`, within its function."""
     statements = [a for a in program.ancestors(node) if isinstance(a, cst.With)]
-    return [
-        item
-        for statement in statements
-        for item in statement.items
-        if program.function(statement) is program.function(node)
-        and isinstance(item.item, cst.Call)
-        and isinstance(item.item.func, cst.Attribute)
-        and last_name(item.item) == "as_default"
-    ]
+    own = [statement for statement in statements if program.function(statement) is program.function(node)]
+    return [item for statement in own for item in statement.items if item.item in _entries(program, item)]
 
 
-def _receiver(item: Any) -> cst.BaseExpression:
-    return item.item.func.value
+def _receiver(call: Any) -> cst.BaseExpression:
+    return call.func.value
 
 
 def _graph_labels(program: Program, item: cst.WithItem) -> list[str]:
-    return [program.text(node) for node in (_receiver(item), item.asname and item.asname.name) if node]
+    return [program.text(node) for node in (_receiver(item.item), item.asname and item.asname.name) if node]
 
 
 def _is_current_default(program: Program, graph: cst.BaseExpression, others: list[cst.WithItem]) -> bool:

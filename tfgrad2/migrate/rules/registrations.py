@@ -44,16 +44,16 @@ def run(port: Port) -> None:
             if not peek:
                 port.report(callee, "TG004", Status.MANUAL, _TEXT + why)
         elif not program.is_ignored(callee, "TG004"):
-            port.report(
-                peek or callee, "TG005" if peek else "TG004", Status.FIXABLE, _PEEK if peek else _TEXT
-            )
+            code, text = ("TG005", _PEEK) if peek else ("TG004", _TEXT)
+            port.report(peek or callee, code, Status.FIXABLE, text)
             _rewrite(port, registration, guard)
 
 
 def _rewrite(port: Port, registration: Registration, guard: guards.Guard | None) -> None:
     program, edits, name = port.program, port.edits, registration.name
     is_computed = name is not None and not name_flow.is_fixed(program, name)
-    can_go = is_computed and registration.statement is not None
+    is_local = program.function(registration.callee) is not None
+    can_go = is_computed and is_local and registration.statement is not None
     uses = name_flow.only_uses(program, port.sites, registration) if can_go else []
     fresh = can_go and isinstance(name, cst.Name) and name_flow.fresh_assignment(program, port.sites, name)
     if guard is not None and not fresh:

@@ -9,23 +9,19 @@ from tfgrad2.migrate.program import argument, last_name
 from tfgrad2.migrate.rules import Port
 from tfgrad2.migrate.sites import Scope
 
+_TEXT = (
+    'With `stateful=False` the op is "PyFuncStateless", so TF1 ignored this override, and the port does too. '
+    "Add that key to get the gradient."
+)
+
 
 def run(port: Port) -> None:
     for scope in port.ported_scopes:
-        if scope.statement is None:
-            continue
         keys = [key for key, _ in scope.entries]
-        calls = port.program.find(cst.Call, scope.statement.body)
-        if (
-            "PyFunc" in keys
-            and "PyFuncStateless" not in keys
-            and any(_is_stateless(port, scope, c) for c in calls)
-        ):
-            text = (
-                'With `stateful=False` the op is "PyFuncStateless", so TF1 ignored this override, and the '
-                "port does too. Add that key to get the gradient."
-            )
-            port.report(scope.callee, "TG103", Status.NOTE, text)
+        if scope.statement is None or "PyFunc" not in keys or "PyFuncStateless" in keys:
+            continue
+        if any(_is_stateless(port, scope, call) for call in port.program.find(cst.Call, scope.statement)):
+            port.report(scope.callee, "TG103", Status.NOTE, _TEXT)
 
 
 def _is_stateless(port: Port, scope: Scope, call: cst.Call) -> bool:
