@@ -79,8 +79,13 @@ def keep_alive(value: Any) -> None:
         graph._tfgrad2_alive.append(value)
 
 
+def mark() -> int:
+    """A point in the building of the current graph. `Graph.version` lags behind the ids of ops from 2.13."""
+    return tf.no_op(name="mark")._id
+
+
 def walk_back(tensors: Sequence[Any], since: int, stops: Sequence[Any], every_op: bool = False) -> list[Any]:
-    """Where the ops built after `graph.version` was `since` meet the rest, on the way back from `tensors`.
+    """Where the ops built after the `mark` `since` meet the rest, on the way back from `tensors`.
 
     That is at older tensors, at what the graph has captured, and at reads of variables. The way ends at
     `stops`, and at `tf.stop_gradient` unless `every_op` is set.

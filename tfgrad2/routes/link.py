@@ -152,7 +152,7 @@ def _vectorized(link: Link, batch: vectorize.Batch) -> tuple[list[Any], bool]:
         present: list[bool] = []
 
         def example(row: list[Any]) -> list[Any]:
-            since, rest = graphs.current().version, iter(row[end:])
+            since, rest = graphs.mark(), iter(row[end:])
             example_dys = [None if dy is None else next(rest) for dy in dys]
             found = link.backward(row[: link.inputs], row[link.inputs : end], example_dys)
             present[:] = [g is not None for g in found]

@@ -34,7 +34,7 @@ def forward(call: Call, inputs: list[Any]) -> tuple[Call, list[Any], list[Any], 
     # Tensors of its own tell what fwd received from what it closes over.
     own = [tape.detached(x) if eager else tf.identity(x) for x in inputs]
     given = [tf.stop_gradient(x) if not eager and graphs.in_v1_loop(x) else x for x in own]
-    since = 0 if eager else graphs.current().version
+    since = 0 if eager else graphs.mark()
     with tape.TrainableReads() as reads:
         result, saved = _run_fwd(call, structure.unflatten(call.inputs, given))
         call, outputs = conform.outputs(call, result)
@@ -82,7 +82,7 @@ def derivative(call: Call, role: str, operands: Sequence[Any], rerun: Callable[.
         instance=next(iter(call.bound), None),
         forward=rerun if call.definition.is_callback("fwd") else lambda *args: _run_fwd(call, args)[0],
     )
-    since = 0 if tf.executing_eagerly() else graphs.current().version
+    since = 0 if tf.executing_eagerly() else graphs.mark()
     result = _run(call, role, (op, *structure.unflatten(call.seeds(role), seeds)), {})
     values = results.derivatives(result, call.owed(role), call.name, role)
     found = iter(values)
