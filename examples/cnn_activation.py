@@ -10,7 +10,6 @@ import tensorflow as tf
 import tfgrad2
 
 tf.compat.v1.enable_eager_execution()  # Only TF 1.15 needs this line.
-tf.compat.v1.set_random_seed(0)
 STEPS = 40
 norms = []
 
@@ -36,9 +35,13 @@ def make_images(random, count):
     return (images + random.normal(0, 0.5, images.shape))[..., None].astype(np.float32), labels
 
 
-layers = tf.keras.layers
+layers, seeded = tf.keras.layers, tf.keras.initializers.glorot_uniform
 model = tf.keras.Sequential(
-    [layers.Conv2D(8, 3, activation=swish), layers.GlobalAveragePooling2D(), layers.Dense(2)]
+    [
+        layers.Conv2D(8, 3, activation=swish, kernel_initializer=seeded(seed=0)),
+        layers.GlobalAveragePooling2D(),
+        layers.Dense(2, kernel_initializer=seeded(seed=1)),
+    ]
 )
 optimizer = tf.keras.optimizers.Adam(0.05)
 
