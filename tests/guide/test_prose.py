@@ -100,3 +100,9 @@ def test_a_variable_that_is_not_an_argument():
     assert tape.gradient(y, weight) is None
     with raises(tfgrad2.ContractError, "variable"):
         with_gradient(tf_fn(scaled), tf_fn(lambda op, dy: dy))(tf.constant(1.0))
+
+
+def test_a_hand_written_numpy_function_has_no_static_shape():
+    with running(*blocks(read("custom_gradient").text)) as names:
+        traced = tf.function(lambda x: names["by_hand"](x), autograph=False)
+        assert traced.get_concrete_function(tf.TensorSpec([2])).output_shapes.rank is None
