@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -21,6 +22,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only the graph mode, in a process that never enables eager execution, as TF1 programs do",
     )
+    parser.addoption("--soak", action="store_true", help="run the load tests at full length")
 
 
 def pytest_configure(config):
@@ -37,6 +39,17 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--no-eager"):
         items[:] = [i for i in items if hasattr(i, "callspec") and i.callspec.params.get("mode") == "graph"]
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Otherwise each full collection walks all of TensorFlow, for a good part of the suite's time.
+
+
+@pytest.fixture
+def load(request):
+    """Scales the length of a load test: the full length under `--soak`, else a fiftieth."""
+    return lambda full: full if request.config.getoption("--soak") else max(full // 50, 10)
 
 
 @pytest.fixture(params=MODES)
