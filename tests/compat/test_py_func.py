@@ -245,7 +245,7 @@ def test_xla_is_refused():
         return compat.py_func(np.square, [x], tf.float32)
 
     with raises(UnsupportedError, "square", "jit_compile=False"):
-        tf.function(square, jit_compile=True, autograph=False)(tf.constant(X))
+        tf.function(square, jit_compile=True)(tf.constant(X))
 
 
 def test_under_autograph():

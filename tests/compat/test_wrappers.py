@@ -1,3 +1,4 @@
+import inspect
 import types
 
 import numpy as np
@@ -85,6 +86,22 @@ def test_make_tf_fun(mode, return_type, gradient, stateful):
     assert_same(
         run(lambda x, z: Ported().product(x, z, offset=1), X, Z, mode=mode), run(tf1, X, Z, mode="graph")
     )
+
+
+def test_a_decorated_function_keeps_its_gradient_as_an_argument_of_a_tf_function():
+    class Ported(Model):
+        product = compat.make_tf_fun(tf.float32, crossed)(Model._product)
+
+    @tf.function
+    def step(function, x, z):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x, z)
+        return tape.gradient(y, x)
+
+    for function in (compat.use_gradient(crossed)(lambda x, z: x * z), Ported().product):
+        assert_close(step(function, tf.constant(X), tf.constant(Z)).numpy(), X)
+        assert list(inspect.signature(function).parameters)[:2] == ["x", "z"]
 
 
 def test_a_tensor_that_would_lose_its_gradient_is_refused():

@@ -17,6 +17,7 @@ from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.overrides.rules import Rule
 from tfgrad2.routes import attach
 from tfgrad2.routes.link import is_differentiable, node_name
+from tfgrad2.wrapper import signature_of
 
 Function = Callable[..., Any]
 
@@ -45,7 +46,6 @@ def use_gradient(grad_f: Gradient) -> Callable[[Function], Function]:
         def backward(inputs: list[Any], outputs: list[Any], dys: list[Any]) -> list[Any]:
             return rule(EagerOp("PyFunc", name, inputs, outputs), *dys)
 
-        @functools.wraps(function)
         def wrapped(*arguments: Any, **keywords: Any) -> Any:
             _refuse_tensors(name, tf.nest.flatten(keywords), "in a keyword", "Pass it by position.")
             inputs = [tf.convert_to_tensor(x) for x in arguments]
@@ -54,7 +54,7 @@ def use_gradient(grad_f: Gradient) -> Callable[[Function], Function]:
                 outputs = [tf.stop_gradient(y) for y in tf.nest.flatten(result)]
             return tf.nest.pack_sequence_as(result, attach(name, outputs, inputs, backward))
 
-        return unconverted(wrapped)
+        return _named_after(function, wrapped)
 
     return decorate
 
@@ -86,14 +86,13 @@ def make_tf_fun(
     def decorate(method: Function) -> Function:
         name = _op_name(method)
 
-        @functools.wraps(method)
         def wrapped(self: Any, *inputs: Any, **keywords: Any) -> Any:
             _refuse_tensors(name, [self], "as `self`", "For a plain function, use tfgrad2.compat.py_func.")
             _refuse_tensors(name, tf.nest.flatten(keywords), "in a keyword", "Pass it by position.")
             bound = functools.update_wrapper(functools.partial(method, self, **keywords), method)
             return py_func(bound, inputs, return_type, stateful, name, gradient)
 
-        return unconverted(wrapped)
+        return _named_after(method, wrapped)
 
     return decorate
 
@@ -173,6 +172,14 @@ def custom_op(
         return [dict(zip(wanted, found)).get(i) for i in range(arity)]
 
     return unconverted(call)
+
+
+def _named_after(function: Function, wrapped: Function) -> Function:
+    functools.update_wrapper(wrapped, function, updated=())
+    # A tf.function that gets `wrapped` as an argument would swap in what `__wrapped__` names.
+    del vars(wrapped)["__wrapped__"]
+    vars(wrapped)["__signature__"] = signature_of(function)
+    return unconverted(wrapped)
 
 
 def _refuse_tensors(name: str, values: list[Any], where: str, fix: str) -> None:
