@@ -107,7 +107,8 @@ def straight_through(fn: Callable[..., Any], clip: Any = None) -> Callable[..., 
             f"straight_through takes a function, as in straight_through(tf.sign)(x), but got {fn!r}."
         )
     _check_limit("clip", clip)
-    return functools.partial(_call_straight_through, fn, clip)
+    # AutoGraph on 1.15 and 2.0 looks for the mark before it unwraps a partial.
+    return unconverted(functools.partial(_call_straight_through, fn, clip))
 
 
 @layers.recipe("straight_through")

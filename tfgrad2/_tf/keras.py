@@ -63,7 +63,9 @@ def is_symbolic(value: Any) -> bool:
     if graph.building_function or graph is not tf.compat.v1.get_default_graph():
         return False
     package = _source(value)
-    return package in _PACKAGES and graph._get_control_flow_context() is None and not in_call(package)
+    if package is None or package not in _PACKAGES:
+        return False
+    return graph._get_control_flow_context() is None and not in_call(package)
 
 
 def _source(tensor: Any) -> str | None:
@@ -110,7 +112,7 @@ def in_call(package: str) -> bool:
 
 
 def saving() -> str | None:
-    """ "SavedModel" or "file" if Keras is writing one. `get_config` has no other way to tell."""
+    """What Keras is writing, if anything: "SavedModel" or "file". Only the stack tells."""
     frame: Any = sys._getframe(1)
     found = None
     while frame:
@@ -142,7 +144,7 @@ def is_variable(value: Any) -> bool:
 def track(package: str, layer: Any, variable: Any, name: str, trainable: bool) -> None:
     """Make an existing variable a weight of a layer. Assigning it would follow the variable's own flag."""
     if not is_keras_3(package):
-        layer._track_trackable(variable, name)
+        checkpoint(layer, variable, name)
         (layer._trainable_weights if trainable else layer._non_trainable_weights).append(variable)
         _module(package, "backend").track_variable(variable)  # So that a TF1 session initialises it.
         return
@@ -155,8 +157,16 @@ def track(package: str, layer: Any, variable: Any, name: str, trainable: bool) -
             )
             variable._value = inner
     layer._track_variable(variable)
+    checkpoint(layer, variable, name)
+
+
+def checkpoint(layer: Any, variable: Any, name: str) -> None:
+    """Show a weight to `tf.train.Checkpoint`, which in Keras 3 only finds those that are attributes."""
+    layer._track_trackable(variable, name)
 
 
 def value_of(variable: Any) -> Any:
     with tf.init_scope():
-        return np.asarray(variable.numpy() if tf.executing_eagerly() else tf.keras.backend.get_value(variable))
+        return np.asarray(
+            variable.numpy() if tf.executing_eagerly() else tf.keras.backend.get_value(variable)
+        )

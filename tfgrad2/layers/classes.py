@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from typing import TYPE_CHECKING, Any, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 else:
     _Layer = object
 
-_CHOOSE = "tfgrad2.keras follows tf.keras, which is tf_keras only if TF_USE_LEGACY_KERAS=1 is set before the imports"
+_CHOOSE = "tfgrad2.keras follows tf.keras; to make that tf_keras, set TF_USE_LEGACY_KERAS=1 before importing"
 
 
 class OpLayer(_Layer):
@@ -60,11 +60,10 @@ class OpLayer(_Layer):
                 f"tfgrad2's layers need Keras's TensorFlow backend, but it is {api.backend.backend()!r}. "
                 "Set KERAS_BACKEND=tensorflow."
             )
-        label = node_name(functions.label(plan.function))
-        count = 0 if options.get("name") else api.backend.get_uid(label) - 1
-        named = {**options, "name": options.get("name") or (f"{label}_{count}" if count else label)}
-        # A direct call takes its tensors as they are, as TensorFlow's own ops do.
-        super().__init__(**{**named, **({"autocast": False} if plan.has_slots else {})})
+        settings = {**options, "name": options.get("name") or _unique_name(api, plan)}
+        if plan.has_slots:  # A direct call takes its tensors as they are, as TensorFlow's own ops do.
+            settings["autocast"] = False
+        super().__init__(**settings)
         with tf.name_scope(node_name(self.name)):  # HDF5 needs the weights' names to be unique.
             owned = [self._add(name, value) for name, value in made_from.weights.items()]
         for index, variable in enumerate(plan.variables):
@@ -82,9 +81,11 @@ class OpLayer(_Layer):
         if value.dtype.kind == "c":
             dtype = tf.complex128 if dtype == tf.float64 else tf.complex64
         initial = value.astype(dtype.as_numpy_dtype)
-        return self.add_weight(
+        weight = self.add_weight(
             name=name, shape=value.shape, dtype=dtype.name, initializer=lambda *_, **__: tf.constant(initial)
         )
+        keras.checkpoint(self, weight, name)
+        return weight
 
     @unconverted
     def __call__(self, inputs: Any, *more: Any, **kwargs: Any) -> Any:
@@ -106,12 +107,12 @@ class OpLayer(_Layer):
         return super().__call__(inputs)
 
     def _join(self, package: str) -> None:
-        """Become a layer of the Keras whose model this is first put into, which could not be known earlier."""
+        """Become a layer of the Keras whose model first calls this; it could not be known earlier."""
         if package == self._package:
             return
         if hasattr(self, "_in_use") or type(self) not in of(self._package).values():
             raise UnsupportedError(
-                f"{self.name} is a layer of {self._package}, but was called on a tensor of {package}. {_CHOOSE}."
+                f"{self.name} is a layer of {self._package}, but got a tensor of {package}. {_CHOOSE}."
             )
         twin = self._twin(of(package)[type(self).__qualname__])
         object.__setattr__(self, "__class__", type(twin))
@@ -158,13 +159,22 @@ class OpLayer(_Layer):
         return getattr(self, "compute_dtype", None) or self.dtype or keras.api(self._package).backend.floatx()
 
     def get_config(self) -> dict[str, Any]:
+        if self._builds_itself():
+            return super().get_config()
         return {**super().get_config(), "tfgrad2": record.dumps(self._record, self.name)}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Any:
+        if cls._builds_itself():
+            return cls(**config)
         options = dict(config)
         made_from = record.loads(options.pop("tfgrad2", None), options.get("name", cls.__name__))
         return _new(cls, made_from, options)
+
+    @classmethod
+    def _builds_itself(cls) -> bool:
+        """Whether this is a user's subclass with its own constructor, which is stored as any custom layer."""
+        return cls.__init__.__module__ != __name__
 
     def __repr__(self) -> str:
         # It is all that we can add to the error of a Sequential model of another Keras.
@@ -186,8 +196,12 @@ class GradientReversal(OpLayer):
 
     def __init__(self, scale: Any = 1.0, **kwargs: Any) -> None:
         if not (isinstance(scale, (numbers.Number, list)) or hasattr(scale, "dtype")):
-            raise ContractError(f"GradientReversal takes a number or a variable as its scale, but got {scale!r}.")
-        super().__init__(functools.partial(functions.recipes_module().reverse_gradient, scale=scale), **kwargs)
+            raise ContractError(
+                f"GradientReversal takes a number or a variable as its scale, but got {scale!r}."
+            )
+        super().__init__(
+            functools.partial(functions.recipes_module().reverse_gradient, scale=scale), **kwargs
+        )
 
     @property
     def scale(self) -> Any:
@@ -232,7 +246,14 @@ def _new(cls: Any, made_from: record.Record, options: dict[str, Any]) -> Any:
     return layer
 
 
-def _run(plan: Plan, weights: list[Any], inputs: list[Any], dtype: Any) -> Any:
+def _unique_name(api: Any, plan: Plan) -> str:
+    # Keras counts its own names apart, so the prefix keeps an op called "add" clear of an `Add` layer.
+    name = f"op_{node_name(functions.label(plan.function))}"
+    count = api.backend.get_uid(name) - 1
+    return f"{name}_{count}" if count else name
+
+
+def _run(plan: Plan, weights: list[Any], inputs: Sequence[Any], dtype: Any) -> Any:
     # Keras casts weights for mixed precision too, but not while it works out shapes.
     values = [tf.convert_to_tensor(weight) for weight in weights]
     return plan.run(inputs, [tf.cast(v, dtype) if dtype and v.dtype.is_floating else v for v in values])
@@ -245,13 +266,19 @@ def _is_shape(value: Any) -> bool:
 
 def _initial_values(weights: Any) -> dict[str, Any]:
     if weights is not None and not isinstance(weights, Mapping):
-        raise ContractError(f'weights= maps names to initial values, as in {{"w": 1.0}}, but got {weights!r:.80}.')
+        raise ContractError(
+            f'weights= maps names to initial values, as in {{"w": 1.0}}, but got {weights!r:.80}.'
+        )
     values = {}
     for name, value in (weights or {}).items():
         if not (isinstance(name, str) and name and node_name(name) == name):
-            raise ContractError(f"A weight's name is made of letters, digits and inner underscores, but got {name!r}.")
+            raise ContractError(
+                f"A weight's name is made of letters, digits and inner underscores, but got {name!r}."
+            )
         array = keras.value_of(value) if tf.is_tensor(value) or keras.is_variable(value) else np.array(value)
         if array.dtype.kind in "OSU":
-            raise ContractError(f"The weight {name!r} needs numbers as its initial value, but got {value!r:.80}.")
+            raise ContractError(
+                f"The weight {name!r} needs numbers as its initial value, but got {value!r:.80}."
+            )
         values[name] = array
     return values

@@ -62,7 +62,8 @@ def refer(function: Any) -> list[str]:
     if op is not None:
         if inspect.ismethod(function):
             raise ContractError(
-                "it is a method, and its `self` cannot be stored. Use a function, with keywords for its settings."
+                "it is a method, and its `self` cannot be stored. Use a function, with keywords for its "
+                "settings."
             )
         if op.export_name is None:
             raise ContractError(
@@ -73,14 +74,14 @@ def refer(function: Any) -> list[str]:
         return ["op", op.export_name]
     if is_recipe(function):
         return ["recipe", label(function)]
-    twins = [api.ops for api in map(keras.api, keras.imported()) if hasattr(api, "ops")]
+    twins = [getattr(api, "ops", api.backend) for api in map(keras.api, keras.imported())]
     for name, candidate in _TENSORFLOW.items():
         if any(unmarked(function) is f for f in [candidate, *(getattr(ops, name, None) for ops in twins)]):
             return ["tf", name]
     raise ContractError(
-        f"a file cannot hold the function {label(function)!r}. It can name an op that has an export_name=, or "
-        f"one of TensorFlow's {', '.join(_TENSORFLOW)}. Wrap the function in tfgrad2.with_gradient, with an "
-        "export_name=."
+        f"a file cannot hold the function {label(function)!r}. It can name an op that has an export_name=, "
+        f"or one of TensorFlow's {', '.join(_TENSORFLOW)}. Wrap the function in tfgrad2.with_gradient, with "
+        "an export_name=."
     )
 
 

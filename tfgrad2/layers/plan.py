@@ -71,9 +71,7 @@ class Plan:
             return inputs[leaf.index] if isinstance(leaf, Slot) else leaf
 
         filled = self.map(fill)
-        return self.function(
-            *filled.args, *(() if self.has_slots else inputs), *weights, **filled.keywords
-        )
+        return self.function(*filled.args, *(() if self.has_slots else inputs), *weights, **filled.keywords)
 
 
 def _copied(leaf: Any) -> Any:

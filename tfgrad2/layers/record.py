@@ -143,7 +143,9 @@ def _decode(fields: dict[str, Any], layer: str) -> Record:
         if hole is None:
             return leaf
         kind, key = hole
-        return Slot(key) if kind == "input" else variables[key] if kind == "variable" else functions.find(*hole)
+        return (
+            Slot(key) if kind == "input" else variables[key] if kind == "variable" else functions.find(*hole)
+        )
 
     keywords = {key: codec.decode(value) for key, value in fields["keywords"].items()}
     plan = Plan(function, *structure.copy((codec.decode(fields["args"]), keywords), fill))
