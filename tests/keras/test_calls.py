@@ -9,7 +9,7 @@ import tensorflow as tf
 import tfgrad2
 from tests.keras import ops
 from tests.keras.support import X, is_keras_3, model_of, observe
-from tests.support import assert_close, raises
+from tests.support import TF, assert_close, raises
 from tfgrad2.keras import GradientReversal, OpLayer, StraightThrough
 
 
@@ -114,8 +114,11 @@ def test_tf1_call_with_a_tensor_from_outside_the_model_stays_a_plain_op():
         y = ops.affine(x, outside)
         found = session.run(tf.gradients(y, [x, outside]), {x: X})
         assert [gradient.tolist() for gradient in found] == [[[2, 3]], [1, 2]]
-        with raises(ValueError, "affine"):
-            tf.keras.Model(x, y)(tf.constant(X))
+        if TF < (2, 1):  # Keras cannot copy an op that takes a list of tensors.
+            with raises(ValueError, "affine"):
+                observe(tf.keras.Model(x, y))
+        else:
+            assert_close(observe(tf.keras.Model(x, y))[1], [[2, 3]])
 
 
 def test_names_keep_clear_of_the_layers_of_keras(keras):
