@@ -23,7 +23,7 @@ from tests.overrides.support import (
     under,
 )
 from tests.support import TF, raises, run_python
-from tfgrad2._tf.hooks import eager, functions, install, patches, registry
+from tfgrad2._tf.hooks import eager, functions, install, origin, patches, registry
 from tfgrad2.overrides import self_check
 from tfgrad2.overrides.scope import Scope, innermost_rule
 
@@ -262,6 +262,11 @@ class TestSelfCheck:
     def test_dead_op_callbacks_are_refused(self, monkeypatch):
         monkeypatch.setattr(eager, "callbacks", list)
         with raises(tfgrad2.UnsupportedError, "an eager tape gave the gradient -1.0"), tripling():
+            pass
+
+    def test_reaching_inserted_ops_is_refused(self, monkeypatch):
+        monkeypatch.setattr(origin, "is_inserted", lambda op_type: False)
+        with raises(tfgrad2.UnsupportedError, "a tf.function gave the gradient 49.0"), tripling():
             pass
 
     def test_missing_hook_is_refused(self):

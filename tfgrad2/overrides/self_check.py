@@ -54,7 +54,8 @@ def _negate(x: Any) -> Any:
 
 def _scoped(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def call(x: Any) -> Any:
-        with install.in_force(Rules({"Neg": _sevenfold})):
+        # Each trial would also show a rule that reaches an Identity of TensorFlow's own.
+        with install.in_force(Rules({"Neg": _sevenfold, "Identity": _sevenfold})):
             return function(x)
 
     return call
@@ -74,6 +75,7 @@ def _eager_cases() -> Iterator[tuple[str, float, Callable[[], float]]]:
     traced = tf.function(_negate, autograph=False)
     taped = tf.function(lambda x: _gradient(_negate, x), autograph=False)
     yield "an eager tape", 7.0, measure(_scoped(_negate))
+    yield "tf.identity", 7.0, measure(_scoped(lambda x: tf.identity(x)))
     yield "a tf.function", 7.0, measure(_scoped(traced))
     yield "a tf.function after the scope", -1.0, measure(traced)
     yield "a concrete function", 7.0, measure(_scoped(lambda x: traced.get_concrete_function(x)(x)))

@@ -96,10 +96,8 @@ def source(tensor_name: str) -> str:
 
 def is_building_a_model() -> bool:
     """Whether Keras is tracing layers just to infer shapes. Calling the model runs them anew."""
-    names = (
-        [] if tf.executing_eagerly() else [getattr(g, "name", "") for g in graphs.enclosing(graphs.current())]
-    )
-    return any(name == "keras_graph" or "scratch_graph" in name for name in names)
+    name = "" if tf.executing_eagerly() else getattr(graphs.current(), "name", "")
+    return name == "keras_graph" or "scratch_graph" in name
 
 
 def stored_op_is_users(node: Any, nodes: dict[str, Any], returned: bool | None) -> bool | None:
