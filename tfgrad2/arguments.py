@@ -14,6 +14,7 @@ from tfgrad2._tf import autograph, tensors
 from tfgrad2.boundary import arrays, results
 from tfgrad2.call import Definition, defaults
 from tfgrad2.errors import ContractError
+from tfgrad2.routes.link import is_differentiable
 from tfgrad2.shapes.outputs import numpy_dtype
 
 
@@ -68,6 +69,8 @@ def to_tensors(name: str, args: tuple[Any, ...], leaves: list[Any]) -> tuple[lis
 
 def _convert(leaf: Any) -> Any:
     """A tensor; or, for Python floats and complex numbers, an array whose precision is still open."""
+    if isinstance(leaf, tf.Tensor) and is_differentiable(leaf) and leaf.dtype is leaf.dtype.base_dtype:
+        return leaf
     if isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor)):
         raise TypeError(
             f"is a {type(leaf).__name__}. Pass its values, and its row splits or indices, as inputs."

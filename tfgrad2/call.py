@@ -139,12 +139,11 @@ class Call:
         """What a `tf_fn` forward saved, with the next of `values` in the place of each tensor."""
         return structure.map_leaves(lambda leaf: next(values) if isinstance(leaf, Spec) else leaf, self.saved)
 
-    def refuse_variables(self, variables: Sequence[Any]) -> None:
-        if variables:
-            raise ContractError(
-                f"{self.name}: fwd reads the trainable variable {variables[0].name!r}, which would get no "
-                "gradient. Pass it as a positional argument, or create it with trainable=False."
-            )
+    def variable_error(self, variables: Sequence[Any]) -> ContractError:
+        return ContractError(
+            f"{self.name}: fwd reads the trainable variable {variables[0].name!r}, which would get no "
+            "gradient. Pass it as a positional argument, or create it with trainable=False."
+        )
 
     def seed_error(self, role: str, got: Any, expected: Any) -> ContractError:
         what = "output_gradients" if role == "grad" else "tangents"

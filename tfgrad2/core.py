@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from dataclasses import replace
-from typing import Any, Callable, Iterable, overload
+from typing import Any, Callable, overload
 
 import tensorflow as tf
 
@@ -13,13 +13,14 @@ from tfgrad2 import arguments, layers, options, routes, structure
 from tfgrad2._tf import graphs, tape
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.hooks.state import suspended
-from tfgrad2.call import Call, Definition
+from tfgrad2.call import Call
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.export import stored
 from tfgrad2.language import is_tf_fn, unmarked
 from tfgrad2.routes.link import is_differentiable, watch_vectorization
-from tfgrad2.run import backward, callback, conform, examples, guard, numpy_forward, tensor_code
-from tfgrad2.shapes.dims import Spec
+from tfgrad2.run import callback, conform, examples, guard, numpy_forward, tensor_code
+from tfgrad2.run.backward import backward
+from tfgrad2.run.plan import Axes, Plan, Plans
 from tfgrad2.wrapper import Wrapper, portable
 
 Function = Callable[..., Any]
@@ -108,6 +109,7 @@ class CustomOp(Wrapper):
         vars(self).setdefault("__name__", definition.name)
         self._definition = definition if identity is None else replace(definition, identity=identity)
         self._given = given
+        self._plans = Plans()
         self._owner: type | None = None
         parameters = definition.signature.parameters if definition.signature else ()
         self._takes_self = next(iter(parameters), None) in ("self", "cls")
@@ -118,6 +120,10 @@ class CustomOp(Wrapper):
             layers.register()
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
+        plan = self._plans.find(args, keywords)
+        if plan is not None:
+            with suspended():
+                return _run_callback(plan, list(args))
         is_method = bool(args) and (self._takes_self or (self._owner and isinstance(args[0], self._owner)))
         bound, args = (args[:1], args[1:]) if is_method else ((), args)
         if layers.has_symbolic(args):
@@ -126,7 +132,7 @@ class CustomOp(Wrapper):
         args, keywords = arguments.restore_keywords(definition, len(bound), args, keywords)
         arguments.check_binding(definition, len(bound) + len(args), keywords)
         call = Call(definition, bound, arguments.capture_keywords(definition.name, keywords), inputs=())
-        return _apply(call, definition.in_axes, *args)
+        return _apply(call, definition.in_axes, self._plans, *args)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owner = owner
@@ -146,42 +152,47 @@ class CustomOp(Wrapper):
         return f"<tfgrad2 op {self._definition.name!r}>"
 
 
-def _apply(call: Call, in_axes: Any, *args: Any) -> Any:
+def _apply(call: Call, in_axes: Any, plans: Plans, *args: Any) -> Any:
     """Apply an op to its positional arguments. `call` holds the rest."""
     leaves = structure.flatten(args, structure.is_input_leaf)
     with arguments.graph_of(leaves), suspended():
         xs, dtypes = arguments.to_tensors(call.name, args, leaves)
-
-        def on(specs: Iterable[Spec]) -> Call:
-            return call.with_inputs(structure.unflatten(args, specs, structure.is_input_leaf))
-
-        specs = [conform.spec(x) for x in xs]
-        if in_axes is None:
-            return _link(on(specs), xs, dtypes, None)
-        axes = examples.axes_of(call.name, in_axes, on(specs).inputs)
-        if all(map(call.definition.is_callback, call.definition.roles)):  # Then one callback can loop.
-            return _link(on(examples.specs_of_one(call.name, specs, axes)), xs, dtypes, axes)
-        return examples.map_over(
-            call.name, lambda row: _link(on(map(conform.spec, row)), row, dtypes, None), xs, axes
-        )
+        call = call.with_inputs(structure.unflatten(args, map(conform.spec, xs), structure.is_input_leaf))
+        axes = None if in_axes is None else examples.axes_of(call.name, in_axes, call.inputs)
+        if axes is not None:
+            call = call.with_inputs(examples.one_of(call.name, call.inputs, axes))
+            if not all(map(call.definition.is_callback, call.definition.roles)):  # No one callback can loop.
+                return examples.map_over(call.name, lambda row: _forward(call, row, dtypes)[1], xs, axes)
+        plan, outputs = _forward(call, xs, dtypes, axes)
+        if not is_tf_fn(call.definition.fwd):
+            plans.keep(args, plan)
+        return outputs
 
 
-def _link(call: Call, xs: list[Any], dtypes: list[Any], axes: tuple[int | None, ...] | None) -> Any:
-    """Run the forward, and give its outputs their gradient."""
-    definition, eager = call.definition, tf.executing_eagerly()
-    if is_tf_fn(definition.fwd):
-        call, xs, ys, saved, closed = tensor_code.forward(call, xs)
-    else:
-        call = numpy_forward.declare(call, dtypes)
-        found = callback.run(backward.kernel(call, "fwd", axes), xs)
-        ys, saved, closed = (found[:-1], found[-1:], []) if definition.saves else (found, [], [])
-    if not eager and definition.has_callback:
+def _forward(call: Call, xs: list[Any], dtypes: list[Any], axes: Axes = None) -> tuple[Plan, Any]:
+    rerun = functools.partial(_apply, call, None, Plans())
+    if is_tf_fn(call.definition.fwd):  # Running it tells the outputs.
+        call, *tensors = tensor_code.forward(call, xs)
+        plan = Plan(call, None, graphs.in_xla(), rerun)
+        return plan, _link(plan, *tensors)
+    plan = Plan(numpy_forward.declare(call, dtypes), axes, graphs.in_xla(), rerun)
+    return plan, _run_callback(plan, xs)
+
+
+def _run_callback(plan: Plan, xs: list[Any]) -> Any:
+    found = callback.run(plan.kernel("fwd"), xs)
+    ys, saved = (found[:-1], found[-1:]) if plan.call.definition.saves else (found, [])
+    return _link(plan, xs, ys, saved, [])
+
+
+def _link(plan: Plan, xs: list[Any], ys: list[Any], saved: list[Any], closed: list[Any]) -> Any:
+    """Give the outputs their gradient, and their structure."""
+    call, eager = plan.call, tf.executing_eagerly()
+    if not eager and plan.callbacks:
         stored.check_saveable(call)
     if any(map(is_differentiable, ys)) and any(map(is_differentiable, xs)):
-        boxes, saved = (saved, []) if eager and definition.saves_object else ([], saved)
-        rerun = functools.partial(_apply, call, None)
-        pullback = backward.Pullback(call, axes, boxes, graphs.in_xla(), rerun)
-        ys = routes.attach(call.name, ys, xs + saved, pullback, closed)
+        boxes, saved = (saved, []) if eager and "fwd" in plan.callbacks else ([], saved)
+        ys = routes.attach(call.name, ys, xs + saved, functools.partial(backward, plan, boxes), closed)
         if tape.have_tangents(xs) and not tape.have_tangents(ys):
             raise UnsupportedError(f"{call.name}: {guard.REASONS['dy']}")
-    return structure.unflatten(call.outputs, ys)
+    return plan.build_outputs(ys)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, NoReturn
+
+from tfgrad2.errors import ContractError
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,3 +37,10 @@ class Op:
     name: str
     instance: Any
     forward: Callable[..., Any]
+
+    def _not_a_value(self, *_: Any) -> NoReturn:
+        raise ContractError(f"{self.name}: grad's first argument is the op, not an input. Use op.inputs[0].")
+
+    # The slip of those who come from JAX or autograd: `lambda x, dy: 2 * x * dy`.
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _not_a_value
+    __truediv__ = __rtruediv__ = __pow__ = __matmul__ = __rmatmul__ = _not_a_value

@@ -6,22 +6,29 @@
 from __future__ import annotations
 
 import collections
+import functools
 import numbers
+import operator
 from collections.abc import Mapping
 from copy import copy as shallow_copy
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 IsLeaf = Callable[[Any], bool]
 
 
+@functools.lru_cache(maxsize=256)
+def _is_container_class(kind: type) -> bool:
+    return issubclass(kind, (tuple, list, Mapping))
+
+
 def is_container(value: Any) -> bool:
-    return isinstance(value, (tuple, list, dict, Mapping))
+    return _is_container_class(value.__class__)  # Not type(): TensorFlow tracks containers with proxies.
 
 
 def is_leaf(value: Any) -> bool:
-    return not is_container(value)
+    return not _is_container_class(value.__class__)
 
 
 def is_input_leaf(value: Any) -> bool:
@@ -73,6 +80,15 @@ def unflatten(template: Any, leaves: Iterable[Any], leaf: IsLeaf = is_leaf) -> A
     """`leaves` in the structure of `template`."""
     remaining = iter(leaves)
     return map_leaves(lambda _: next(remaining), template, leaf)
+
+
+def builder(template: Any) -> Callable[[Sequence[Any]], Any]:
+    """`unflatten` for one template, made fast for the usual ones."""
+    if is_leaf(template):
+        return operator.itemgetter(0)
+    if type(template) is tuple and all(map(is_leaf, template)):
+        return tuple
+    return functools.partial(unflatten, template)
 
 
 def lists_as_tuples(tree: Any) -> Any:

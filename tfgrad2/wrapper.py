@@ -17,7 +17,7 @@ class Wrapper:
     __name__: str
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function, updated=())
+        functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self._function: Callable[..., Any] = vars(self).pop("__wrapped__")
         self.__signature__ = signature_of(function) or inspect.signature(lambda *args, **kwargs: None)
 

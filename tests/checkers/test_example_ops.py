@@ -36,11 +36,11 @@ def record_ops(path, patch):
     apply, run_kernel = core._apply, Kernel.__call__
     calls, operands = {}, {}
 
-    def spy_on_call(call, in_axes, *args):
+    def spy_on_call(call, in_axes, plans, *args):
         if call.definition.identity not in calls:
             inputs = structure.map_leaves(stand_in, args, structure.is_input_leaf)
-            calls[call.definition.identity] = functools.partial(apply, call, in_axes), inputs
-        return apply(call, in_axes, *args)
+            calls[call.definition.identity] = functools.partial(apply, call, in_axes, plans), inputs
+        return apply(call, in_axes, plans, *args)
 
     def spy_on_kernel(kernel, values):
         identity = kernel.call.definition.identity

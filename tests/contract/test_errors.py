@@ -215,6 +215,7 @@ def test_open_defaults_must_be_declared(mode):
     "grad, text",
     [
         (lambda op, dy: None, "`return` missing"),
+        (lambda x, dy: 2 * x * dy, "Use op.inputs[0]"),
         (
             lambda op, dy: dy,
             "one gradient per positional argument, (array, {'k': array}), but it returned array",

@@ -340,3 +340,12 @@ def test_a_stateless_op_on_constants_keeps_its_gradient(mode, saves):
         return x * tape.gradient(y, c)
 
     assert_close(run(fn, X, mode=mode)[0], [3, 24])
+
+
+def test_repeated_eager_calls_share_no_plan_that_differs():
+    op = with_gradient(lambda x, k=1: x * 0 + np.copysign(k, k) + isinstance(k, bool), lambda op, dy: dy)
+    for dtype in (np.float32, np.float64):
+        for size in (1, 2, 1):
+            for k, expected in [(1, 1), (True, 2), (2.0, 2), (1, 1)]:
+                y = op(tf.zeros([size], dtype), k=k)
+                assert (y.dtype, y.numpy().tolist()) == (dtype, [expected] * size)

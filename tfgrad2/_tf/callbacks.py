@@ -10,13 +10,9 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2
-from tensorflow.python.eager import context
-from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.ops import script_ops
 
 from tfgrad2._tf import graphs
-
-_AttrValue = attr_value_pb2.AttrValue
 
 
 def register(token: str, callback: Callable[..., Any]) -> None:
@@ -27,28 +23,14 @@ def register(token: str, callback: Callable[..., Any]) -> None:
 def build(token: str, inputs: Sequence[Any], dtypes: Sequence[Any], stateful: bool, name: str) -> Any:
     """Add the op to the current graph. No tape records it."""
     attributes = {
-        "token": _AttrValue(s=token.encode()),
-        "Tin": _types([tensor.dtype for tensor in inputs]),
-        "Tout": _types(dtypes),
+        "token": attr_value_pb2.AttrValue(s=token.encode()),
+        "Tin": graphs.type_list([tensor.dtype for tensor in inputs]),
+        "Tout": graphs.type_list(dtypes),
     }
-    graph = graphs.current()
-    with graph.device(_host() + "/device:CPU:0"):
-        kind = "PyFunc" if stateful else "PyFuncStateless"
-        return _create_op(graph)(kind, list(inputs), list(dtypes), name=name, attrs=attributes)
-
-
-def _create_op(graph: Any) -> Any:
-    # Up to 2.0 the graphs of functions override the public method, later the private one.
-    return graph.create_op if "create_op" in vars(func_graph.FuncGraph) else graph._create_op_internal
-
-
-def _types(dtypes: Sequence[Any]) -> Any:
-    return _AttrValue(
-        list=_AttrValue.ListValue(type=[tf.as_dtype(d).base_dtype.as_datatype_enum for d in dtypes])
-    )
-
-
-def _host() -> str:
-    """The process that holds the callback. A TF1 cluster places ops as the user's code says."""
-    address = getattr(context.context(), "host_address_space", None)  # From 2.1.
-    return address() if address and ops.executing_eagerly_outside_functions() else ""
+    op = graphs.create_op("PyFunc" if stateful else "PyFuncStateless", inputs, dtypes, name, attributes)
+    host = graphs.host()  # The callback lives on this process's CPU.
+    if host:
+        op._set_device_from_string(f"{host}/device:CPU:0")
+    elif op.device:
+        op._set_device(tf.DeviceSpec.from_string(op.device).replace(device_type="CPU", device_index=0))
+    return op

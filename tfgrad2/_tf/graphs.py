@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
+from tensorflow.core.framework import attr_value_pb2
+from tensorflow.python.eager import context
 from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.ops import control_flow_util, gradients_util
 from tensorflow.python.ops import control_flow_v2_func_graphs as bodies
@@ -64,24 +66,60 @@ def refuse_saving(reason: str) -> None:
 
 
 def keep_alive(value: Any) -> None:
-    """Hold `value` for as long as the ops that are being built can run.
+    """Hold `value` for as long as the ops that are being built can run."""
+    _notes(current()).alive.append(value)
 
-    An outer graph can outlive the Python object of an inner one, so each holds it. The graph around an eager
-    program is left out, since it never dies, except for `tf.data`, whose iterators outlive their functions.
+
+def host() -> str | None:
+    """This process as a device name; None in a TF1 cluster, where the user's code places ops, and before 2.1."""
+    return _notes(current()).host
+
+
+class _Notes:
+    """What tfgrad2 keeps on a graph.
+
+    An outer graph can outlive an inner one's Python object, so it holds the inner one's notes too. The graph
+    around an eager program is left out, since it never dies, except for `tf.data`, whose iterators outlive
+    their functions.
     """
-    graphs = list(enclosing(current()))
-    if len(graphs) > 1 and ops.executing_eagerly_outside_functions():
-        if not any(getattr(graph, "name", "").startswith("Dataset_") for graph in graphs):
+
+    def __init__(self, graph: Any) -> None:
+        self.alive: list[Any] = []
+        self.is_stored_gradient = False
+        is_eager_program = ops.executing_eagerly_outside_functions()
+        address = getattr(context.context(), "host_address_space", None)
+        self.host = address() if address and is_eager_program else None
+        graphs = list(enclosing(graph))
+        if is_eager_program and not any(getattr(g, "name", "").startswith("Dataset_") for g in graphs):
             graphs.pop()
-    for graph in graphs:
-        if not hasattr(graph, "_tfgrad2_alive"):
-            graph._tfgrad2_alive = []
-        graph._tfgrad2_alive.append(value)
+        for outer in graphs[1:]:
+            _notes(outer).alive.append(self)
+
+
+def _notes(graph: Any) -> _Notes:
+    if not hasattr(graph, "_tfgrad2_notes"):
+        graph._tfgrad2_notes = _Notes(graph)
+    return graph._tfgrad2_notes
+
+
+def create_op(
+    kind: str, inputs: Sequence[Any], dtypes: Sequence[Any], name: str, attributes: dict[str, Any]
+) -> Any:
+    """Add an op to the current graph. This costs a third of a generated wrapper, and no tape records it."""
+    graph = current()
+    # Up to 2.0 the graphs of functions override the public method, later the private one.
+    create = graph.create_op if "create_op" in vars(func_graph.FuncGraph) else graph._create_op_internal
+    return create(kind, list(inputs), list(dtypes), name=name, attrs=attributes)
+
+
+def type_list(dtypes: Sequence[Any]) -> Any:
+    types = [tf.as_dtype(dtype).base_dtype.as_datatype_enum for dtype in dtypes]
+    return attr_value_pb2.AttrValue(list=attr_value_pb2.AttrValue.ListValue(type=types))
 
 
 def mark() -> int:
     """A point in the building of the current graph. `Graph.version` lags behind the ids of ops from 2.13."""
-    return tf.no_op(name="mark")._id
+    return create_op("NoOp", [], [], "mark", {})._id
 
 
 def walk_back(tensors: Sequence[Any], since: int, stops: Sequence[Any], every_op: bool = False) -> list[Any]:
@@ -129,12 +167,12 @@ def gradients(ys: Sequence[Any], xs: Sequence[Any], dys: Sequence[Any], stops: S
 
 
 def mark_stored_gradient() -> None:
-    current()._tfgrad2_stored_gradient = True
+    _notes(current()).is_stored_gradient = True
 
 
 def in_stored_gradient() -> bool:
     """Whether this is a gradient function for a SavedModel, inside which no custom gradient is stored."""
-    return any(hasattr(graph, "_tfgrad2_stored_gradient") for graph in enclosing(current()))
+    return any(_notes(graph).is_stored_gradient for graph in enclosing(current()))
 
 
 def reads_from_body(build: Callable[[], Any], graph: Any) -> bool:

@@ -31,3 +31,8 @@ def adopt(array: Any) -> Any:
 
 def static_shape(tensor: Any) -> tuple[int | None, ...] | None:
     return tensor._shape_tuple()
+
+
+def layout(tensor: Any) -> tuple[Any, ...]:
+    """An eager tensor's dtype and shape, as something to hash."""
+    return tensor._datatype_enum(), tensor._shape_tuple()

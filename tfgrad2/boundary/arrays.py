@@ -21,6 +21,7 @@ def kind(dtype: Any) -> str:
     return "string" if dtype.kind in "OSU" else _KIND_CODES.get(dtype.kind, dtype.name)
 
 
+@functools.lru_cache(maxsize=None)
 def is_differentiable(dtype: Any) -> bool:
     return kind(dtype) in ("floating", "complex")
 
@@ -44,8 +45,8 @@ def as_array(value: Any) -> Any:
 
 
 def view(value: Any) -> Any:
-    array = as_array(value).view()
-    array.flags.writeable = False
+    array = (value if type(value) is np.ndarray else as_array(value)).view()
+    array.setflags(False)  # write=False; a keyword costs as much as the rest.
     return array
 
 
@@ -87,10 +88,10 @@ def _as_bytes(array: Any) -> Any:
 
 def take(values: list[Any], index: int) -> Any:
     """`values[index]` as an array whose memory nothing else refers to, copied only if something might."""
-    if isinstance(values[index], np.ndarray) and _references(values, index) == _UNSHARED:
-        array = values[index]
-        if type(array) is np.ndarray and array.base is None and array.flags.owndata and array.flags.writeable:
-            return array
+    if type(values[index]) is np.ndarray and _references(values, index) == _UNSHARED:
+        flags = values[index].flags
+        if flags.owndata and flags.writeable:
+            return values[index]
     array = as_array(values[index])
     if array.nbytes < 4096 or array.dtype == object:
         return array.copy()

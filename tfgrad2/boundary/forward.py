@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable, Mapping
 
+import numpy as np
+
 from tfgrad2 import structure
 from tfgrad2.boundary import arrays, results
 from tfgrad2.wrapper import portable
@@ -22,8 +24,9 @@ class Forward:
     outputs: Any  # Only its structure counts.
 
     def __call__(self, *inputs: Any) -> Any:
-        views = structure.map_leaves(arrays.view, inputs, structure.is_input_leaf)
-        leaves = self.run(views)[0]
+        leaves = self.run(tuple([arrays.view(x) if type(x) is np.ndarray else _views(x) for x in inputs]))[0]
+        if structure.is_leaf(self.outputs):
+            return arrays.take(leaves, 0)
         return structure.unflatten(self.outputs, [arrays.take(leaves, i) for i in range(len(leaves))])
 
     def run(self, inputs: tuple[Any, ...]) -> tuple[list[Any], Any]:
@@ -40,6 +43,10 @@ class Forward:
         return Forward, (self.name, portable(self.function), self.bound, self.keywords, self.saves, outputs)
 
 
+def _views(tree: Any) -> Any:
+    return structure.map_leaves(arrays.view, tree, structure.is_input_leaf)
+
+
 def fresh(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords in new containers: a graph runs user code many times, and that code may change them."""
-    return {key: structure.copy(value) for key, value in keywords.items()}
+    return {key: structure.copy(value) for key, value in keywords.items()} if keywords else {}

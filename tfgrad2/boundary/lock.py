@@ -17,7 +17,7 @@ class CallLock:
         self._lock = threading.RLock()
 
     def __enter__(self) -> None:
-        if self._lock.acquire(timeout=PATIENCE):
+        if self._lock.acquire(False) or self._lock.acquire(timeout=PATIENCE):
             return
         warnings.warn(
             f"{self._name}: a call has waited {PATIENCE:g} s for another call of this op to end. If that one "

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+import numpy as np
+
 from tfgrad2 import structure
 from tfgrad2.boundary import arrays
 from tfgrad2.errors import ContractError
@@ -25,6 +27,8 @@ def split_saved(result: Any, name: str) -> tuple[Any, Any]:
 
 def outputs(result: Any, declared: Any, name: str) -> list[Any]:
     """The leaves of what `fwd` returned, in the order of the declared outputs."""
+    if type(result) is np.ndarray and structure.is_leaf(declared):
+        return [result]
     try:
         return _output_leaves(result, declared)
     except _Mismatch:
@@ -52,6 +56,8 @@ def _output_leaves(value: Any, declared: Any) -> list[Any]:
 
 def derivatives(result: Any, owed: tuple[Any, ...], name: str, role: str) -> list[Any]:
     """What `grad` or `jvp` returned for each floating or complex `Spec` in `owed`, with None for zeros."""
+    if type(result) is np.ndarray and len(owed) == 1 and structure.is_leaf(owed[0]):
+        return [result]
     if result is None:
         raise ContractError(f"{name}: {role} returned None. Is a `return` missing? For zeros, return [None].")
     for reading in (result, (result,)) if len(owed) == 1 else (result,):
@@ -82,8 +88,9 @@ def is_tensor(value: Any) -> bool:
 
 
 def refuse_tensors(values: list[Any], name: str, role: str) -> None:
-    if any(map(is_tensor, values)):
-        raise ContractError(
-            f"{name}: {role} is NumPy code, but it returned a tensor. "
-            f"If it is TensorFlow code, pass tfgrad2.tf_fn({role})."
-        )
+    for value in values:
+        if type(value) is not np.ndarray and is_tensor(value):
+            raise ContractError(
+                f"{name}: {role} is NumPy code, but it returned a tensor. "
+                f"If it is TensorFlow code, pass tfgrad2.tf_fn({role})."
+            )

@@ -31,7 +31,9 @@ def attach(
     Eager outputs must be new tensors that no tape has recorded. `closed` lists the other graph tensors that
     the outputs depend on, which keep TensorFlow's own gradient.
     """
-    if not tf.executing_eagerly() and graphs.in_defun():
+    if tf.executing_eagerly():
+        return v2.attach_eagerly(label, list(outputs), list(inputs), backward)
+    if graphs.in_defun():
         raise UnsupportedError(f"{label}: function.Defun ignores custom gradients. Use tf.function instead.")
     route = v1 if graphs.in_v1_graph() else v2
     return route.attach(label, list(outputs), list(inputs), backward, list(closed))

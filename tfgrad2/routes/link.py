@@ -20,7 +20,12 @@ Backward = Callable[[List[Any], List[Any], List[Any]], List[Any]]
 
 
 def is_differentiable(tensor: Any) -> bool:
-    return tensor.dtype.is_floating or tensor.dtype.is_complex
+    return _is_differentiable(tensor.dtype)
+
+
+@functools.lru_cache(maxsize=None)
+def _is_differentiable(dtype: Any) -> bool:
+    return dtype.is_floating or dtype.is_complex
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,9 +119,12 @@ class Link:
 
 def tag(link: Link, operands: Sequence[Any]) -> list[Any]:
     """Build a link with `gradient_override_map`, and record it for the tapes, which ignore that map."""
-    with graphs.current().gradient_override_map({"IdentityN": link.name}), tape.stop_recording():
-        results = tf.identity_n(list(operands), name=node_name(link.label))
-    outputs = link.adopt(operands, results)
+    dtypes = [tensor.dtype for tensor in operands]
+    with graphs.current().gradient_override_map({"IdentityN": link.name}):
+        op = graphs.create_op(
+            "IdentityN", operands, dtypes, node_name(link.label), {"T": graphs.type_list(dtypes)}
+        )
+    outputs = link.adopt(operands, op.outputs)
     tape.record(link.label, outputs, list(operands), link.taped)
     return outputs
 

@@ -21,8 +21,6 @@ fast_path = os.environ.get("TFGRAD2_FAST_PATH") != "0"
 def attach(
     label: str, outputs: list[Any], inputs: list[Any], backward: Backward, closed: list[Any]
 ) -> list[Any]:
-    if tf.executing_eagerly():
-        return _eager(label, outputs, inputs, backward)
     link = Link(label, backward, len(outputs), len(inputs))
     operands = [graphs.local(tensor) for tensor in outputs + inputs + closed]
     if tape.have_tangents(operands):
@@ -36,10 +34,13 @@ def attach(
     # The entry that tf.custom_gradient registers pins the graph for good, is found by number in other
     # processes, and fails in a while_loop body on 1.15 and 2.0, where the body is copied.
     registry.rename(results[0].op, link.name)
-    return link.adopt(operands, results)
+    linked = link.adopt(operands, results)
+    # Again, for the outputs alone: a tape would build zeros for every input that the op passes on.
+    tape.record(label, linked, operands, link.taped)
+    return linked
 
 
-def _eager(label: str, outputs: list[Any], inputs: list[Any], backward: Backward) -> list[Any]:
+def attach_eagerly(label: str, outputs: list[Any], inputs: list[Any], backward: Backward) -> list[Any]:
     if not tape.could_possibly_record():
         return outputs
 

@@ -20,8 +20,9 @@ from tfgrad2.routes.link import node_name
 def run(kernel: Kernel, operands: Sequence[Any]) -> list[Any]:
     """The kernel's results as tensors. In eager code a saved object stays in its box, in and out."""
     if tf.executing_eagerly():
-        found = kernel([t if isinstance(t, np.ndarray) else tensors.buffer(t) for t in operands])
-        return [a if i == kernel.object_result else tensors.adopt(a) for i, a in enumerate(found)]
+        found = kernel([t if type(t) is np.ndarray else tensors.buffer(t) for t in operands])
+        end = kernel.object_result or len(found)
+        return [*map(tensors.adopt, found[:end]), *found[end:]]
     if graphs.in_xla():
         raise xla_error(kernel.call.name, kernel.role)
     return _build(kernel, [_handle(t) if isinstance(t, np.ndarray) else t for t in operands])
@@ -46,7 +47,7 @@ def _build(kernel: Kernel, operands: list[Any]) -> list[Any]:
     shapes = kernel.result_shapes([tensors.static_shape(t) for t in operands])
     dtypes = [
         tf.as_dtype(handles.DTYPE if i == kernel.object_result else d)
-        for i, d in enumerate(kernel.result_dtypes())
+        for i, d in enumerate(kernel.result_dtypes)
     ]
     callback, extra = kernel.in_graph, []
     graphs.keep_alive(callback)

@@ -12,7 +12,6 @@ from tfgrad2._tf import tensors
 from tfgrad2._tf.tensors import static_shape
 from tfgrad2.boundary import arrays, results
 from tfgrad2.call import Call
-from tfgrad2.errors import ContractError
 from tfgrad2.shapes import dims
 from tfgrad2.shapes.dims import Spec
 from tfgrad2.shapes.outputs import numpy_dtype

@@ -33,9 +33,11 @@ def axes_of(name: str, in_axes: Any, inputs: tuple[Any, ...]) -> tuple[int | Non
     return axes
 
 
-def specs_of_one(name: str, specs: Sequence[Spec], axes: tuple[int | None, ...]) -> list[Spec]:
+def one_of(name: str, inputs: tuple[Any, ...], axes: tuple[int | None, ...]) -> tuple[Any, ...]:
+    """The `Spec`s of one example."""
+    specs = structure.flatten(inputs)
     shapes = Map(axes, ()).example_shapes([spec.shape for spec in specs], name)[1]
-    return [Spec(shape, spec.dtype) for shape, spec in zip(shapes, specs)]
+    return structure.unflatten(inputs, (Spec(shape, spec.dtype) for shape, spec in zip(shapes, specs)))
 
 
 def map_over(

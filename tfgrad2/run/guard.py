@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tfgrad2 import routes
@@ -43,7 +44,7 @@ def refuse(name: str, what: str, values: Sequence[Any], sources: Sequence[Any]) 
     if not values or not is_needed():
         return list(values)
     guarded = [value for value in values if is_differentiable(value)]
-    sources = [t for t in sources if tf.is_tensor(t) and is_differentiable(t)]
+    sources = [t for t in sources if not isinstance(t, np.ndarray) and is_differentiable(t)]
     if not guarded or not sources:
         return list(values)
     message, compiled = f"{name}: {REASONS[what]}", graphs.in_xla()

@@ -39,7 +39,8 @@ def forward(call: Call, inputs: list[Any]) -> tuple[Call, list[Any], list[Any], 
         result, saved = _run_fwd(call, structure.unflatten(call.inputs, given))
         call, outputs = conform.outputs(call, result)
         saved = structure.map_leaves(_saved_leaf, saved)
-    call.refuse_variables(reads.variables)
+    if reads.variables:
+        raise call.variable_error(reads.variables)
     kept = [leaf for leaf in structure.flatten(saved) if tf.is_tensor(leaf)]
     if call.definition.saves:
         call = call.with_outputs(
@@ -55,7 +56,9 @@ def forward(call: Call, inputs: list[Any]) -> tuple[Call, list[Any], list[Any], 
         return call, inputs, [tape.detached(y) for y in outputs], kept, []
     outputs = [graphs.local(y) for y in outputs]
     closed = graphs.walk_back([y for y in outputs if is_differentiable(y)], since, stops=given)
-    call.refuse_variables(graphs.trainable_ref_variables(closed))
+    variables = graphs.trainable_ref_variables(closed)
+    if variables:
+        raise call.variable_error(variables)
     return call, own, outputs, kept, [t for t in closed if is_differentiable(t)]
 
 

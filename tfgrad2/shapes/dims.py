@@ -36,6 +36,13 @@ def compatible(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(m is None or n is None or m == n for m, n in zip(a, b))
 
 
+def merge(a: Shape, b: Shape) -> Shape:
+    """All that two compatible shapes tell."""
+    if a is None or b is None:
+        return b if a is None else a
+    return tuple(n if m is None else m for m, n in zip(a, b))
+
+
 def broadcast(shapes: Sequence[Shape]) -> Shape:
     """NumPy's broadcasting. An unknown size that meets a known one above 1 can only be that, or 1."""
     if len(shapes) == 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ def _parse_dtype(dtype: Any) -> Any:
     )
 
 
+@functools.lru_cache(maxsize=None)
 def numpy_dtype(dtype: Any) -> Any:
     """A tensor's dtype as NumPy's; strings are objects."""
     if not dtype.is_numpy_compatible or dtype.is_quantized:

@@ -18,6 +18,9 @@ from tfgrad2.shapes.signature import Signature
 
 
 class Rule:
+    #: Whether equal shapes and keywords are sure to give equal results.
+    is_pure = True
+
     def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         """A `Spec`, or a structure of them, from the arguments as structures of `Spec`s."""
         raise NotImplementedError
@@ -109,6 +112,7 @@ class Gufunc(Rule):
 class Function(Rule):
     function: Callable[..., Any]
     accepted: frozenset[str] | None  # None if it takes any keyword.
+    is_pure = False
 
     def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         shapes = structure.map_leaves(lambda spec: tf.TensorShape(spec.shape), inputs)
@@ -126,6 +130,10 @@ class Function(Rule):
 @dataclass(frozen=True)
 class Several(Rule):
     rules: Any
+
+    @property
+    def is_pure(self) -> bool:  # type: ignore[override]
+        return all(rule.is_pure for rule in structure.flatten(self.rules))
 
     def infer(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         return structure.map_leaves(lambda rule: rule.infer(inputs, keywords), self.rules)
