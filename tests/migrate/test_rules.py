@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT
-from tfgrad2.migrate import engine
+from tfgrad2._tf.hooks import registry
+from tfgrad2.migrate import engine, stock_gradients
 from tfgrad2.migrate.findings import Status
 
 pytestmark = pytest.mark.once
@@ -32,6 +33,13 @@ def test_port(expected, case):
     again, left = engine.port(ported, lambda name: False)
     assert again == ported
     assert sorted(f.code for f in left) == sorted(f.code for f in findings if f.status is Status.MANUAL)
+
+
+def test_the_stock_gradients_are_known():
+    entries = registry.gradients._registry.items()
+    own = {name for name, entry in entries if getattr(entry["type"], "__module__", "").endswith("_grad")}
+    assert "Relu" in own
+    assert own <= stock_gradients.NAMES
 
 
 def test_every_code_has_a_case_and_an_entry_in_the_guide():

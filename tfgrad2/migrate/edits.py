@@ -33,6 +33,10 @@ class Edits:
     def replace(self, node: cst.BaseExpression, new: cst.BaseExpression) -> None:
         self.dropped.append(node)
         self.change(node, lambda old: new.deep_clone().with_changes(lpar=old.lpar, rpar=old.rpar))
+        comments = lost_comments([node], [*node.lpar, *node.rpar])
+        if comments:
+            line = next(a for a in self.program.ancestors(node) if hasattr(a, "leading_lines"))
+            self.change(line, lambda old: old.with_changes(leading_lines=[*old.leading_lines, *comments]))
 
     def compat(self, name: str, at: cst.CSTNode) -> cst.BaseExpression:
         """The expression `tfgrad2.compat.<name>`."""

@@ -12,6 +12,8 @@ from tfgrad2.migrate.program import Program, last_name
 from tfgrad2.migrate.sites import Registration, Sites
 
 REGISTRY = (f"{names.OPS}._gradient_registry", f"{names.OPS}.gradient_registry")
+LISTINGS = ("list", "keys")
+_MESSAGES = ("print", "debug", "info", "warn", "warning")
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,18 @@ def find(program: Program, sites: Sites, registration: Registration) -> Guard | 
 
     def only_registers(body: list[cst.CSTNode]) -> bool:
         registering = [r.statement for r in sites.registrations]
-        return all(isinstance(s, cst.FunctionDef) or s in registering or _is_idle(s) for s in body)
+        return all(
+            isinstance(s, cst.FunctionDef) or s in registering or isinstance(s, cst.Pass) for s in body
+        )
 
     if isinstance(owner, cst.FunctionDef):
         body = statements(block)
         for index, first in enumerate(body):
             if isinstance(first, cst.If) and not first.orelse and _is_known(program, first.test, name):
-                returns = [program.text(s).rstrip(";") for s in statements(first.body)] == ["return"]
-                if returns and only_registers(body[index + 1 :]):
+                early = [program.text(s).rstrip("; ") for s in statements(first.body) if not _is_idle(s)]
+                rest = body[index + 1 :]
+                last = program.text(rest.pop()) if rest and isinstance(rest[-1], cst.Return) else "return"
+                if early == [last] and registration.statement in rest and only_registers(rest):
                     return Guard(first, first.test, None)
     elif isinstance(owner, cst.If) and not isinstance(program.parent(owner), cst.If):
         in_else = block is not owner.body
@@ -60,7 +66,7 @@ def find(program: Program, sites: Sites, registration: Registration) -> Guard | 
                 Guard(owner, None, block) if only_registers(tried) and all(map(_is_idle, handled)) else None
             )
         call = tried[0].value if len(tried) == 1 and isinstance(tried[0], cst.Expr) else None
-        if isinstance(call, cst.Call) and _is_lookup(program, call, name) and only_registers(handled):
+        if call and _is_lookup(program, call, name, "lookup") and only_registers(handled):
             return Guard(owner, call, block)
     return None
 
@@ -86,7 +92,9 @@ def statements(block: cst.CSTNode | None) -> list[cst.CSTNode]:
 
 
 def _is_idle(statement: cst.CSTNode) -> bool:
-    return isinstance(statement, cst.Pass)
+    """Whether the statement does no more than say that the name is taken."""
+    is_message = isinstance(statement, cst.Expr) and last_name(statement.value) in _MESSAGES
+    return is_message or isinstance(statement, cst.Pass)
 
 
 def _is_known(program: Program, test: cst.BaseExpression, name: cst.BaseExpression) -> bool | None:
@@ -94,23 +102,33 @@ def _is_known(program: Program, test: cst.BaseExpression, name: cst.BaseExpressi
     if isinstance(test, cst.UnaryOperation) and isinstance(test.operator, cst.Not):
         inner = _is_known(program, test.expression, name)
         return None if inner is None else not inner
-    if (
-        not isinstance(test, cst.Comparison)
-        or len(test.comparisons) != 1
-        or not _same(program, test.left, name)
-    ):
+    if _is_lookup(program, test, name, "get"):
+        return True
+    if not isinstance(test, cst.Comparison) or len(test.comparisons) != 1:
         return None
-    operator, container = test.comparisons[0].operator, test.comparisons[0].comparator
-    while isinstance(container, cst.Call):  # registry.list(), list(registry._registry.keys())
-        container = container.args[0].value if container.args else container.func
-    if isinstance(operator, (cst.In, cst.NotIn)) and _is_registry(program, container):
-        return isinstance(operator, cst.In)
+    operator, right = test.comparisons[0].operator, test.comparisons[0].comparator
+    if isinstance(operator, (cst.Is, cst.IsNot)) and last_name(right) == "None":
+        return isinstance(operator, cst.IsNot) if _is_lookup(program, test.left, name, "get") else None
+    if isinstance(operator, (cst.In, cst.NotIn)) and _same(program, test.left, name):
+        return isinstance(operator, cst.In) if lists_registry(program, right) else None
     return None
 
 
-def _is_lookup(program: Program, call: cst.Call, name: cst.BaseExpression) -> bool:
-    is_lookup = last_name(call) == "lookup" and _is_registry(program, call.func)
-    return is_lookup and len(call.args) == 1 and _same(program, call.args[0].value, name)
+def lists_registry(program: Program, node: cst.BaseExpression) -> bool:
+    """The registry or its table, `registry.list()`, `list(table.keys())`, or a variable that holds one."""
+    if isinstance(node, cst.Call):
+        inner = node.args[0].value if node.args else node.func
+        return last_name(node) in (*LISTINGS, "set") and lists_registry(program, inner)
+    return _is_registry(program, node) or any(
+        last_name(value) in LISTINGS and _is_registry(program, getattr(value, "func", value))
+        for value in program.values(node)
+    )
+
+
+def _is_lookup(program: Program, call: cst.CSTNode, name: cst.BaseExpression, method: str) -> bool:
+    if not isinstance(call, cst.Call) or last_name(call) != method or len(call.args) != 1:
+        return False
+    return _is_registry(program, call.func) and _same(program, call.args[0].value, name)
 
 
 def _is_registry(program: Program, node: cst.BaseExpression) -> bool:

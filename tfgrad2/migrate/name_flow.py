@@ -7,18 +7,13 @@ from typing import Any
 
 import libcst as cst
 
-from tfgrad2.migrate import guards, sites
-from tfgrad2.migrate.program import Program, literal
+from tfgrad2.migrate import guards, names, sites, stock_gradients
+from tfgrad2.migrate.program import Program, last_name
 from tfgrad2.migrate.sites import Registration, Scope, Sites
 
-_FRESH = re.compile(r"random|rand(int|range)|uuid|unique_name|^(time|now|next)$|token_|get_uid")
-
-
-def is_fixed(program: Program, name: cst.BaseExpression) -> bool:
-    """Whether the name is a literal, which any file could map to."""
-    bindings = program.bindings(name.value, name) if isinstance(name, cst.Name) else []
-    is_extended = any(isinstance(program.parent(binding), cst.AugAssign) for binding in bindings)
-    return not is_extended and all(literal(source) is not None for source in program.sources(name))
+# The calls that give another value each time.
+_FRESH = re.compile(r"random|rand(int|range)|uuid|unique_|^(time|now|next)$|token_|get_uid|gradient_registry")
+_STEM = re.compile(r"[A-Za-z]+")
 
 
 def comes_late(program: Program, found: Sites, registration: Registration) -> bool:
@@ -72,24 +67,78 @@ def only_uses(
     return [use for use, owner in zip(uses, owners) if owner is registration]
 
 
-def fresh_assignment(program: Program, found: Sites, name: cst.Name) -> cst.Assign | None:
-    """The one assignment of a local variable with a random or counted value that is not yet in use."""
-    bindings = program.bindings(name.value, name)
-    if len(bindings) != 1 or program.function(bindings[0]) is not program.function(name):
+def is_spelled_again(program: Program, found: Sites, registration: Registration) -> bool:
+    """Whether a map out of the registration's sight may put the same name together, as `"Clip%d" % n`."""
+
+    def is_explained(value: cst.BaseExpression) -> bool:
+        labels = sites.labels(program, value)
+        return labels <= stock_gradients.NAMES or any(
+            labels & sites.labels(program, r.name)
+            and (
+                sites.is_fixed(program, r.name) or program.contains(program.function(r.name) or r.name, value)
+            )
+            for r in found.registrations
+            if r.name is not None
+        )
+
+    name: Any = registration.name
+    strangers = [value for scope in found.scopes for _, value in scope.entries if not is_explained(value)]
+    strangers = [v for v in strangers if not set(program.sources(v)) & set(program.sources(name))]
+    return any(_stems(program, name) & _stems(program, value) for value in strangers)
+
+
+def _stems(program: Program, name: cst.BaseExpression) -> set[str]:
+    """The first word of each string that the name is made of, here or by a caller."""
+    parts = program.sources(name)
+    for binding in program.bindings(name.value, name) if isinstance(name, cst.Name) else ():
+        parts += program.arguments(binding) if isinstance(binding, cst.Param) else []
+    texts = [string.raw_value for part in parts for string in program.find(cst.SimpleString, part)]
+    texts += [string.value for part in parts for string in program.find(cst.FormattedStringText, part)]
+    return {match[0] for match in map(_STEM.match, texts) if match}
+
+
+def fresh_assignment(program: Program, found: Sites, name: cst.BaseExpression) -> cst.Assign | None:
+    """The one assignment that gives a variable or attribute a random or counted value, not yet in use."""
+    function = program.function(name)
+    targets: list[Any]
+    mentions: list[Any]
+    if isinstance(name, cst.Name):
+        targets, mentions = program.bindings(name.value, name), program.reads(name)
+    elif isinstance(name, cst.Attribute):
+        alike = [a for a in program.find(cst.Attribute, function) if program.text(a) == program.text(name)]
+        targets = [a for a in alike if isinstance(program.parent(a), (cst.AssignTarget, cst.AugAssign))]
+        mentions = [a for a in alike if targets and program.precedes(targets[0], a)]
+    else:
         return None
-    assignment = program.parent(program.parent(bindings[0]))
+    if len(targets) != 1 or program.function(targets[0]) is not function:
+        return None
+    assignment = program.parent(program.parent(targets[0]))
     if not isinstance(assignment, cst.Assign) or len(assignment.targets) != 1:
         return None
     registered = [registration.name for registration in found.registrations]
-    if any(program.precedes(read, name) and read not in registered for read in program.reads(name)):
-        return None
-    counters = {program.text(a.target) for a in program.find(cst.AugAssign, program.function(name))}
-    parts = [*program.find(cst.Name, assignment.value), *program.find(cst.Attribute, assignment.value)]
-    return (
-        assignment
-        if any(_FRESH.search(text) or text in counters for text in map(program.text, parts))
-        else None
-    )
+    is_used = any(program.precedes(read, name) and read not in registered for read in mentions)
+    is_new = program.precedes(assignment, name) and not is_used and _is_fresh(program, assignment.value)
+    return assignment if is_new else None
+
+
+def _is_fresh(program: Program, value: cst.BaseExpression) -> bool:
+    """Whether `value` comes from a generator or a counter, also through local variables and helpers."""
+    parts: list[cst.CSTNode] = [value]
+    for part in parts:
+        calls = [call.func for call in program.find(cst.Call, part)]
+        if any(_FRESH.search(n) for c in calls for n in (last_name(c), *names.resolve(program, c))):
+            return True
+        function = program.function(part)
+        reads: list[Any] = [*program.find(cst.Name, part), *program.find(cst.Attribute, part)]
+        counters = {program.text(a.target) for a in program.find(cst.AugAssign, function)}
+        if counters.intersection(map(program.text, reads)):
+            return True
+        variables = [read for read in program.find(cst.Name, part) if program.is_read(read)]
+        more = [v for read in variables for v in program.values(read) if program.function(v) is function]
+        helpers = [helper for callee in calls for helper in sites.definitions(program, callee)]
+        more += [r.value for helper in helpers for r in program.find(cst.Return, helper) if r.value]
+        parts += [new for new in more if new not in parts]
+    return False
 
 
 def _owner(
@@ -121,4 +170,7 @@ def _owner(
 
 def _labels_an_op(program: Program, read: cst.Name) -> bool:
     parent = program.parent(read)
-    return isinstance(parent, cst.Arg) and parent.keyword is not None and parent.keyword.value == "name"
+    if not isinstance(parent, cst.Arg) or parent.keyword is None or parent.keyword.value != "name":
+        return False
+    call: Any = program.parent(parent)
+    return any(name.startswith(("tensorflow.", "tfgrad2.")) for name in names.resolve(program, call.func))

@@ -13,7 +13,8 @@ from tfgrad2.migrate.program import Program, last_name
 OPS = "tensorflow.python.framework.ops"
 # Codebases pass these on through `from common import *`, and notebooks through other notebooks.
 _CONVENTIONS = {"tf": "tensorflow", "tf1": "tensorflow", "tfv1": "tensorflow", "ops": OPS}
-_SPELLING = re.compile(r"^tensorflow(_core)?(\._api\.v\d)?(\.compat\.v[12])*(?=\.|$)")
+# The second form is another module's import, as in `keras.backend.tf`.
+_SPELLING = re.compile(r"^(tensorflow(_core)?|.*\.tf)(\._api\.v\d)?(\.compat\.v[12])*(?=\.|$)")
 
 
 def resolve(program: Program, node: cst.CSTNode) -> set[str]:
@@ -65,12 +66,16 @@ def _variable(program: Program, node: cst.Name, seen: tuple[cst.CSTNode, ...]) -
             yield from _imported(binding, node.value)
         elif value is not None and binding not in seen:
             yield from spellings(program, value, (*seen, binding))
-        # `from backend import tf`, `tf = import_tensorflow()`
-        handed_on = isinstance(value, cst.Call) and "import" in last_name(value).lower()
-        if isinstance(binding, cst.ImportFrom) and not isinstance(binding.names, cst.ImportStar):
-            handed_on = any(a.evaluated_name == node.value and not a.asname for a in binding.names)
-        if handed_on and _CONVENTIONS.get(node.value) == "tensorflow":
+        if _CONVENTIONS.get(node.value) == "tensorflow" and _is_handed_on(program, binding, node.value):
             yield "tensorflow"
+
+
+def _is_handed_on(program: Program, binding: cst.CSTNode, name: str) -> bool:
+    """`from backend import tf`, `tf1, tf = try_import_tf()`, `tf = LazyLoader("tensorflow")`."""
+    if isinstance(binding, cst.ImportFrom) and not isinstance(binding.names, cst.ImportStar):
+        return any(alias.evaluated_name == name and not alias.asname for alias in binding.names)
+    value = program.assigned(binding) or program.assigned(program.parent(program.parent(binding)))
+    return isinstance(value, cst.Call) and bool(re.search("(?i)import|tensorflow", program.text(value)))
 
 
 def _imported(statement: cst.Import | cst.ImportFrom, name: str) -> Iterator[str]:

@@ -154,11 +154,30 @@ class Program:
         """The expressions assigned in this module to a variable, or to an attribute spelled the same."""
         targets: list[Any] = []
         if isinstance(expression, cst.Name):
-            targets = self.bindings(expression.value, expression)
+            targets = self._reaching(expression)
         elif isinstance(expression, cst.Attribute):
             alike = (a for a in self.find(cst.Attribute) if a.attr.value == expression.attr.value)
             targets = [a for a in alike if self.text(a) == self.text(expression)]
         return [value for value in map(self.assigned, targets) if value is not None]
+
+    def _reaching(self, read: cst.Name) -> list[cst.CSTNode]:
+        """The bindings whose value `read` may see: not those that are overwritten first, or come too late."""
+        bindings, function = self.bindings(read.value, read), self.function(read)
+        if any(self.function(binding) is not function for binding in bindings):
+            return bindings
+        values = {binding: self.assigned(binding) for binding in bindings}
+        certain = [
+            binding
+            for binding, value in values.items()
+            if value and self.precedes(value, read) and self.contains(self.block(binding), read)
+        ]
+        if not certain:
+            return bindings
+        last = certain[-1]
+        loops = [a for a in self.ancestors(read) if isinstance(a, (cst.For, cst.While))]
+        reach = [read, *(loop for loop in loops if not self.contains(loop, last))][-1]
+        later = bindings[bindings.index(last) :]
+        return [binding for binding in later if not self.precedes(reach, values[binding] or binding)]
 
     def sources(self, expression: cst.BaseExpression) -> list[cst.BaseExpression]:
         """What `expression` may stand for: variables are followed to the values that they were given."""
@@ -173,6 +192,24 @@ class Program:
             seen += [value for value in values if value not in seen]
             sources += [] if values else [current]
         return sources
+
+    def arguments(self, parameter: cst.Param) -> list[cst.BaseExpression]:
+        """What the calls in this module pass for a parameter, if no other function has the same name."""
+        function = self.parent(self.parent(parameter))
+        if not isinstance(function, cst.FunctionDef):
+            return []
+        owner = self.parent(self.block(function))
+        named = owner if isinstance(owner, cst.ClassDef) and function.name.value == "__init__" else function
+        definitions: list[Any] = [*self.find(cst.FunctionDef), *self.find(cst.ClassDef)]
+        if sum(definition.name.value == named.name.value for definition in definitions) > 1:
+            return []
+        found = (
+            argument(call, position(function, parameter), parameter.name.value)
+            for call in self.find(cst.Call)
+            if last_name(call) == named.name.value
+            if isinstance(call.func, cst.Name) or isinstance(owner, cst.ClassDef)
+        )
+        return [value for value in found if value is not None]
 
     # Findings.
 
@@ -191,7 +228,13 @@ class Program:
         return any(listed is None or any(code in listed for code in codes) for listed in lists)
 
 
-def argument(call: cst.Call, position: int, keyword: str) -> cst.BaseExpression | None:
+def position(function: cst.FunctionDef | cst.Lambda, parameter: cst.Param) -> int | None:
+    """Where a call passes a parameter, which leaves `self` out. None if it takes a keyword."""
+    passed = [p for p in function.params.params if p.name.value not in ("self", "cls")]
+    return passed.index(parameter) if parameter in passed else None
+
+
+def argument(call: cst.Call, position: int | None, keyword: str) -> cst.BaseExpression | None:
     """One argument of a call, given by position or by keyword."""
     for index, arg in enumerate(call.args):
         if arg.keyword.value == keyword if arg.keyword else index == position and not arg.star:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Iterator
 
 import libcst as cst
 
-from tfgrad2.migrate import names
+from tfgrad2.migrate import names, stock_gradients
 from tfgrad2.migrate.program import Function, Program, argument, last_name, literal
 
 CALLBACK_OPS = ("PyFunc", "PyFuncStateless")
 REGISTER = ("tensorflow.RegisterGradient", f"{names.OPS}.RegisterGradient")
 _PORTED_SCOPES = ("tfgrad2.compat.gradient_override_map", "tfgrad2.override_gradients")
 _GRAPH_GETTERS = ("get_default_graph", "get_graph", "Graph", "graph", "as_default")
+_GRAPH_NAME = re.compile(r"(?i)gra?ph|(^|_)gr?\d*(_|$)")
+_LOADERS = re.compile(r"load_op_library$|^tensorflow\..*load_library$")
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,13 @@ def labels(program: Program, name: cst.BaseExpression) -> set[str]:
     return {literal(source) or program.text(source) for source in program.sources(name)}
 
 
+def is_fixed(program: Program, name: cst.BaseExpression) -> bool:
+    """Whether the name is a literal, which any file could map to."""
+    bindings = program.bindings(name.value, name) if isinstance(name, cst.Name) else []
+    is_open = any(program.assigned(binding) is None for binding in bindings)  # A parameter, or `+=`.
+    return not is_open and all(literal(source) is not None for source in program.sources(name))
+
+
 def definitions(program: Program, gradient: cst.CSTNode | None) -> list[cst.FunctionDef | cst.Lambda]:
     """The functions of this module that an expression may stand for."""
     if not isinstance(gradient, cst.BaseExpression):
@@ -90,13 +100,27 @@ def definitions(program: Program, gradient: cst.CSTNode | None) -> list[cst.Func
 
 
 def is_for_compiled_op(program: Program, sites: Sites, registration: Registration) -> bool:
-    """Whether the module loads an op library, and maps no op to the registered name."""
-    if not any(last_name(call) in ("load_op_library", "load_library") for call in program.find(cst.Call)):
+    """Whether the name is one of TensorFlow's own, or the module loads an op library and no map names it."""
+    if registration.name is None:
         return False
-    mapped = {
-        label for scope in sites.scopes for _, value in scope.entries for label in labels(program, value)
-    }
-    return registration.name is not None and not labels(program, registration.name) & mapped
+    own = labels(program, registration.name)
+    if own <= stock_gradients.NAMES and is_fixed(program, registration.name):
+        return True
+    if not any(
+        _LOADERS.search(name)
+        for call in program.find(cst.Call)
+        if "load_" in last_name(call)
+        for name in (last_name(call), *names.resolve(program, call.func))
+    ):
+        return False
+    values = [value for scope in sites.scopes for _, value in scope.entries]
+    parameters = [b for v in values if isinstance(v, cst.Name) for b in program.bindings(v.value, v)]
+    values += [value for p in parameters if isinstance(p, cst.Param) for value in program.arguments(p)]
+    return not any(own & labels(program, value) for value in values)
+
+
+def is_named_like_a_graph(node: cst.CSTNode) -> bool:
+    return bool(_GRAPH_NAME.search(last_name(node)))
 
 
 def _scopes(program: Program) -> Iterator[Scope]:
@@ -112,7 +136,7 @@ def _is_graph(program: Program, node: cst.BaseExpression) -> bool:
     """Graphs come from anywhere, so anything counts as one unless the module shows that it is not."""
     if any(last_name(source) in _GRAPH_GETTERS for source in program.sources(node)):
         return True
-    named_like_one = last_name(node).lower() == "g" or "graph" in last_name(node).lower()
+    named_like_one = is_named_like_a_graph(node)
     defines_method = any(
         function.name.value == "gradient_override_map"
         and isinstance(program.parent(program.block(function)), cst.ClassDef)

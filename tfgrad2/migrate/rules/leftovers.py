@@ -16,6 +16,7 @@ _GRAPH_GETTERS = ("get_default_graph", "get_graph", "get_session", "get_default_
 _NAME_MAKER = re.compile(
     "str|repr|int|float|hex|id|hash|len|abs|round|range|format|join|replace|[lr]?strip|lower|upper|split"
     "|zfill|unique_name|time|now|strftime|timestamp|getpid|get_name_scope|token_hex|urandom|get_uid"
+    "|get_variable_scope|hexlify|hexdigest|md5|sha1|encode|decode|sub|list|keys"
 )
 _RANDOM = re.compile(r"(numpy\.)?random\.\w+$")
 

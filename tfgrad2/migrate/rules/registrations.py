@@ -12,18 +12,19 @@ from typing import Any, Callable
 
 import libcst as cst
 
-from tfgrad2.migrate import guards, name_flow, names, sites
+from tfgrad2.migrate import closures, guards, name_flow, sites
 from tfgrad2.migrate.edits import lost_comments
 from tfgrad2.migrate.findings import Status
-from tfgrad2.migrate.program import Program
+from tfgrad2.migrate.program import Program, last_name
 from tfgrad2.migrate.rules import Port
-from tfgrad2.migrate.sites import Registration
+from tfgrad2.migrate.sites import Registration, Scope
 
 _TEXT = (
     "This registers a gradient at every call. A tape calls it at every step, so a fixed name fails with "
     '"Registering two gradient with name", and new names pile up.'
 )
 _PEEK = "This looks in TensorFlow's private registry to register once, so later steps keep the first closure."
+_PILES_UP = "Each distinct name stays registered. If every step makes one, put the function in the map."
 
 
 def run(port: Port) -> None:
@@ -38,8 +39,7 @@ def run(port: Port) -> None:
             continue
         if peek and program.is_ignored(peek, "TG005"):
             continue
-        if callee in port.held or name_flow.comes_late(program, port.sites, registration):
-            # A scope reads its names as it opens, so a late one would get the previous step's closure.
+        if callee in port.held or _gets_a_stale_closure(port, registration):
             why = "" if callee in port.held else " Move it above the scope that names it."
             if not peek:
                 port.report(callee, "TG004", Status.MANUAL, _TEXT + why)
@@ -49,33 +49,51 @@ def run(port: Port) -> None:
             _rewrite(port, registration, guard)
 
 
+def _gets_a_stale_closure(port: Port, registration: Registration) -> bool:
+    """A scope reads its names as it opens, so it would get the previous step's function from a late one."""
+    program = port.program
+    if registration.name is None or not name_flow.comes_late(program, port.sites, registration):
+        return False
+    return not sites.is_fixed(program, registration.name) or bool(closures.captured(program, registration))
+
+
 def _rewrite(port: Port, registration: Registration, guard: guards.Guard | None) -> None:
-    program, edits, name = port.program, port.edits, registration.name
-    is_computed = name is not None and not name_flow.is_fixed(program, name)
-    is_local = program.function(registration.callee) is not None
-    can_go = is_computed and is_local and registration.statement is not None
+    program, edits, callee = port.program, port.edits, registration.callee
+    name: Any = registration.name
+    is_computed = name is not None and not sites.is_fixed(program, name)
+    can_go = is_computed and program.function(callee) is not None and registration.statement is not None
+    can_go = can_go and not name_flow.is_spelled_again(program, port.sites, registration)
     uses = name_flow.only_uses(program, port.sites, registration) if can_go else []
-    fresh = can_go and isinstance(name, cst.Name) and name_flow.fresh_assignment(program, port.sites, name)
-    if guard is not None and not fresh:
-        _note_first_closure(port, registration)
-    if uses and not any(scope.callee in port.held for scope, _ in uses):
+    fresh = name_flow.fresh_assignment(program, port.sites, name) if can_go else None
+    if uses and all(_takes_the_function(port, scope, registration) for scope, _ in uses):
         _hand_to_maps(port, registration, list(dict.fromkeys(value for _, value in uses)))
-    elif fresh and isinstance(name, cst.Name):
-        callee = edits.compat("register_to_random_name", registration.callee)
-        _bind(port, registration, name.value, lambda gradient: cst.Call(callee, [cst.Arg(gradient)]))
+    elif fresh:
+        register = edits.compat("register_to_random_name", callee)
+        _bind(port, registration, name, lambda gradient: cst.Call(register, [cst.Arg(gradient)]))
         if program.block(fresh) is program.block(name):
             edits.remove(fresh)
     else:
-        edits.replace(registration.callee, edits.compat("RegisterGradient", registration.callee))
+        edits.replace(callee, edits.compat("RegisterGradient", callee))
         if is_computed:
-            text = (
-                "Each distinct name stays registered. If every step makes one, put the function in the map."
-            )
-            port.report(registration.callee, "TG104", Status.NOTE, text)
-        if guard is not None and guard.peek is None:
-            return
+            port.report(callee, "TG104", Status.NOTE, _PILES_UP)
+        guard = guard if guard and guard.peek else None
+    if not fresh:
+        _note_closure(port, registration, unguarded=guard is not None)
     if guard is not None:
         guards.remove(edits, guard)
+
+
+def _takes_the_function(port: Port, scope: Scope, registration: Registration) -> bool:
+    """A registered None meant no gradient. In a map it means the op's own, which only a callback lacks."""
+    program, gradient = port.program, registration.gradient
+    if scope.callee in port.held:
+        return False
+    if not isinstance(gradient, cst.BaseExpression) or all(k in sites.CALLBACK_OPS for k, _ in scope.entries):
+        return True
+    values: list[Any] = program.sources(gradient)
+    for binding in program.bindings(gradient.value, gradient) if isinstance(gradient, cst.Name) else ():
+        values += [binding.default, *program.arguments(binding)] if isinstance(binding, cst.Param) else []
+    return "None" not in map(last_name, values)
 
 
 def _hand_to_maps(port: Port, registration: Registration, values: list[cst.BaseExpression]) -> None:
@@ -85,7 +103,7 @@ def _hand_to_maps(port: Port, registration: Registration, values: list[cst.BaseE
         _bind(port, registration, None, lambda gradient: gradient)
     else:
         variable = port.edits.variable("gradient")
-        _bind(port, registration, variable.value, lambda gradient: gradient)
+        _bind(port, registration, variable, lambda gradient: gradient)
     for value in values:
         port.edits.replace(value, variable)
 
@@ -100,14 +118,14 @@ def _keeps_its_value(
     return not (rebound or deleted) and all(program.bindings(variable.value, v) == bindings for v in values)
 
 
-def _bind(port: Port, registration: Registration, target: str | None, wrap: Callable[[Any], Any]) -> None:
+def _bind(port: Port, registration: Registration, target: Any, wrap: Callable[[Any], Any]) -> None:
     """Take the registration away, and leave `target = wrap(gradient)` in its place."""
     edits = port.edits
     statement: Any = registration.statement
     edits.dropped.append(port.program.parent(registration.callee))
 
     def assignment(gradient: Any) -> list[cst.Assign]:
-        return [cst.Assign([cst.AssignTarget(cst.Name(target))], wrap(gradient))] if target else []
+        return [cst.Assign([cst.AssignTarget(target.deep_clone())], wrap(gradient))] if target else []
 
     def undecorate(function: Any) -> cst.FunctionDef:
         first, *rest = function.decorators
@@ -130,28 +148,21 @@ def _bind(port: Port, registration: Registration, target: str | None, wrap: Call
         edits.splice(statement, lambda old: assignment(bare(old.value)))
 
 
-def _note_first_closure(port: Port, registration: Registration) -> None:
-    """A guard made every call use the first closure. That matters if the name does not tell them apart."""
-    program, function = port.program, port.program.function(registration.callee)
-    name: Any = registration.name
-    gradient: Any = registration.gradient
-    if function is None:
+def _note_closure(port: Port, registration: Registration, unguarded: bool) -> None:
+    """Where only the first call registered, say whether later calls now use their own values."""
+    program, callee = port.program, registration.callee
+    variables = "`, `".join(closures.captured(program, registration))
+    if not variables:
         return
-    in_name = {n.value for source in program.sources(name) for n in program.find(cst.Name, source)}
-    closures = [f for f in sites.definitions(program, gradient) if program.contains(function, f)]
-    captured = {
-        read.value
-        for node in [closure.body for closure in closures] or [gradient]
-        for read in program.find(cst.Name, node)
-        if program.is_read(read) and read.value not in in_name and not names.resolve(program, read)
-        for binding in program.bindings(read.value, read)
-        if program.contains(function, binding) and not any(program.contains(c, binding) for c in closures)
-    }
-    if captured:
-        port.report(
-            registration.callee,
-            "TG102",
-            Status.NOTE,
-            "Change of behaviour: TF1 kept the gradient of the first call, with its "
-            f"`{'`, `'.join(sorted(captured))}`. Now each call uses its own.",
+    if not unguarded and closures.runs_once(program, callee):
+        text = (
+            f"Only the first call registers, so every later step uses that call's `{variables}`. "
+            "If that changes from step to step, remove the condition."
         )
+        port.report(callee, "TG107", Status.NOTE, text)
+    elif unguarded or closures.is_caught(program, callee):
+        text = (
+            f"Change of behaviour: TF1 kept the gradient of the first call, with its `{variables}`. "
+            "Now each call uses its own."
+        )
+        port.report(callee, "TG102", Status.NOTE, text)

@@ -48,7 +48,8 @@ def _uses(program: Program, node: cst.CSTNode, seen: list[cst.CSTNode]) -> list[
     """The expressions that use the registry through `node`, with variables that alias a table followed."""
     whole = _whole(program, node)
     parent = program.parent(whole)
-    if isinstance(parent, cst.Assign) and isinstance(whole, (cst.Name, cst.Attribute)) and whole not in seen:
+    is_table = isinstance(whole, (cst.Name, cst.Attribute)) or last_name(whole) in guards.LISTINGS
+    if isinstance(parent, cst.Assign) and is_table and whole not in seen:
         target = parent.targets[0].target
         if isinstance(target, cst.Name):
             return [use for read in program.reads(target) for use in _uses(program, read, [*seen, whole])]
