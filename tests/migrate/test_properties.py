@@ -33,6 +33,8 @@ LINES = fill(
         "self.g = tf.get_default_graph()  # note #",
         "name = uuid.uuid4().hex  # note #",
         "# note #\nname = 'G%d' % n",
+        "self.name = uuid.uuid4().hex",
+        "main(self, {graph})",
         "tf.RegisterGradient({name})(grad)",
         "tf.RegisterGradient({name})(  # note #\n    lambda op, dy:\n    keep(#))",
         "@tf.RegisterGradient({name})  # note #\n# note #\ndef grad(op, dy):\n    keep(#)",
@@ -49,6 +51,7 @@ HEADERS = fill(
         "with {graph}.as_default():  # note #",
         "with {graph}.gradient_override_map({{'Relu': {name}}}):",
         "with g.as_default(), \\\n        {graph}.gradient_override_map({{'Relu': {name}}}):",
+        "with ({graph}  # note #\n        .gradient_override_map({{'Relu': {name}}})):",
         "try:",
     ]
 )

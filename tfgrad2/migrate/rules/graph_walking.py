@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Any, Iterator
 
 import libcst as cst
 
 from tfgrad2.migrate import sites
 from tfgrad2.migrate.findings import Status
-from tfgrad2.migrate.program import last_name
+from tfgrad2.migrate.program import Program, argument, last_name, position
 from tfgrad2.migrate.rules import Port
 
 _WALKS = ("get_operations", "consumers")
@@ -44,23 +44,56 @@ def _other_gradients(port: Port) -> Iterator[cst.BaseExpression]:
 
 
 def _report_gradient(port: Port, gradient: cst.CSTNode | None) -> bool:
-    found = False
-    for function in sites.definitions(port.program, gradient):
-        op = next((p.name.value for p in function.params.params if p.name.value not in ("self", "cls")), "")
-        for node in port.program.find(cst.Attribute, function.body):
-            if _is_walk(port, node, op):
-                _report(port, node)
-                found = True
-    return found
+    walks = [
+        node
+        for function, op in _readers(port.program, gradient)
+        for node in port.program.find(cst.Attribute, function.body)
+        if _is_walk(port.program, node, op)
+    ]
+    for node in walks:
+        _report(port, node)
+    return bool(walks)
 
 
-def _is_walk(port: Port, node: cst.Attribute, op: str) -> bool:
-    program, parent = port.program, port.program.parent(node)
-    if node.attr.value == "name" and last_name(node.value) == op:
-        # A name that is taken apart or looked up carries data. One that labels a scope does not.
-        return isinstance(
-            parent, (cst.Attribute, cst.Subscript, cst.Index, cst.Comparison, cst.ComparisonTarget)
-        )
+def _readers(program: Program, gradient: cst.CSTNode | None) -> list[tuple[Any, str]]:
+    """The gradient and the functions of this module that it hands its op to, each with its name for it."""
+    readers = [
+        (function, parameter.name.value)
+        for function in sites.definitions(program, gradient)
+        for parameter in function.params.params
+        if position(function, parameter) == 0
+    ]
+    for function, op in readers:
+        for call in program.find(cst.Call, function.body):
+            for callee in sites.definitions(program, call.func):
+                for parameter in callee.params.params:
+                    value = argument(call, position(callee, parameter), parameter.name.value)
+                    reader = callee, parameter.name.value
+                    if isinstance(value, cst.Name) and value.value == op and reader not in readers:
+                        readers.append(reader)
+    return readers
+
+
+def _carries_data(program: Program, name: cst.Attribute) -> bool:
+    """An op's name that is taken apart or looked up carries data. One that labels or is logged does not."""
+    parent = program.parent(name)
+    if isinstance(parent, cst.Arg) and not parent.keyword:
+        call: Any = program.parent(parent)
+        is_used = not isinstance(program.parent(call), (cst.Expr, cst.Raise, cst.WithItem))
+        return is_used and (last_name(call) == "get" or bool(sites.definitions(program, call.func)))
+    if any(isinstance(a, cst.Arg) and last_name(a.keyword or a) == "name" for a in program.ancestors(name)):
+        return False
+    return isinstance(parent, (cst.Attribute, cst.Subscript, cst.Index, cst.Comparison, cst.ComparisonTarget))
+
+
+def _is_walk(program: Program, node: cst.Attribute, op: str) -> bool:
+    parent = program.parent(node)
+    if node.attr.value == "name":
+        if last_name(node.value) == op:
+            return _carries_data(program, node)
+        tensors = (f"{op}.inputs[", f"{op}.outputs[")
+        sources = (source for source in program.sources(node.value) if isinstance(source, cst.Subscript))
+        return any(program.text(source).startswith(tensors) for source in sources)
     if node.attr.value not in _NEIGHBOURS or last_name(node.value) == "self":
         return False
     only_for_override = isinstance(parent, cst.Attribute) and last_name(parent) == "gradient_override_map"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import libcst as cst
 
-from tfgrad2.migrate import names
+from tfgrad2.migrate import names, sites
 from tfgrad2.migrate.edits import lost_comments
 from tfgrad2.migrate.findings import Status
 from tfgrad2.migrate.program import Program, last_name
@@ -14,6 +15,10 @@ from tfgrad2.migrate.rules import Port
 from tfgrad2.migrate.sites import Scope
 
 DEFAULT_GRAPH = ("tensorflow.get_default_graph", f"{names.OPS}.get_default_graph")
+_PLAIN_OP = re.compile(r"tensorflow\.(math\.|nn\.)?[a-z_\d]+")
+_NEEDS_DEFAULT_GRAPH = re.compile(
+    r"constant|convert|^(zeros|ones|fill|eye|range|linspace)$|random|normal$|variable|scope|collection|graph"
+)
 
 
 def run(port: Port) -> None:
@@ -51,8 +56,13 @@ def _leave_graph(port: Port, scope: Scope) -> None:
         if _is_current_default(program, graph, [other for other in entered if other is not item]):
             if scope.graph is not None and _is_only_for_override(port, item):
                 _remove_item(port, item)
-        elif _is_borrowed(program, graph):
-            _report_entry(port, item.item, graph)
+        elif _is_borrowed(program, graph) and not port.edits.is_dropped(item):
+            if scope.graph is not None and _is_only_for_override(port, item) and _follows_inputs(port, item):
+                text = f"Entering `{program.text(graph)}` for the override switches eager execution off."
+                if port.report(item.item, "TG007", Status.FIXABLE, text):
+                    _remove_item(port, item)
+            else:
+                _report_entry(port, item.item, graph)
 
 
 def _leave_graph_entered_by_hand(port: Port, scope: Scope) -> None:
@@ -73,7 +83,44 @@ def _leave_graph_entered_by_hand(port: Port, scope: Scope) -> None:
 
 
 def _is_borrowed(program: Program, graph: cst.BaseExpression) -> bool:
-    return any(last_name(source) in ("graph", "get_default_graph") for source in program.sources(graph))
+    return any(
+        last_name(source) in ("get_default_graph", "get_graph")
+        or (not isinstance(source, cst.Call) and sites.is_named_like_a_graph(source))
+        for source in program.sources(graph)
+    )
+
+
+def _follows_inputs(port: Port, item: cst.WithItem) -> bool:
+    """Whether the ops of the block find their graph through their inputs, as they do in TF1 too."""
+    program = port.program
+    statement: Any = program.parent(item)
+    if program.find(cst.Yield, statement):
+        return False
+    read = {name.value for name in program.find(cst.Name, statement.body) if _is_live(port, name)}
+    sources = program.sources(_receiver(item.item))
+    if all(last_name(s) == "graph" and _root(s) in read - {"self"} and not _is_session(s) for s in sources):
+        return True
+    calls = [c for c in program.find(cst.Call, statement.body) if not port.edits.is_dropped(c.func)]
+    return bool(calls) and all(
+        any(_PLAIN_OP.fullmatch(name) for name in names.resolve(program, call.func))
+        and not _NEEDS_DEFAULT_GRAPH.search(last_name(call))
+        for call in calls
+    )
+
+
+def _is_live(port: Port, name: cst.Name) -> bool:
+    return port.program.is_read(name) and not port.edits.is_dropped(name)
+
+
+def _root(node: Any) -> str:
+    """The `x` of `x.op.graph`."""
+    while isinstance(node, (cst.Attribute, cst.Subscript)):
+        node = node.value
+    return node.value if isinstance(node, cst.Name) else ""
+
+
+def _is_session(graph: Any) -> bool:
+    return not isinstance(graph, cst.Attribute) or "sess" in last_name(graph.value).lower()
 
 
 def _report_entry(port: Port, entry: cst.CSTNode, graph: cst.BaseExpression) -> None:
@@ -146,13 +193,13 @@ def _is_only_for_override(port: Port, item: cst.WithItem) -> bool:
 
 def _remove_item(port: Port, item: cst.WithItem) -> None:
     statement: Any = port.program.parent(item)
-    if port.edits.is_dropped(item) or sum(map(port.edits.is_dropped, statement.items)):
+    if port.edits.is_dropped(item):
         return
+    index = [other for other in statement.items if not port.edits.is_dropped(other)].index(item)
     port.edits.dropped.append(item)
-    if len(statement.items) == 1:
+    if all(map(port.edits.is_dropped, statement.items)):
         port.edits.unwrap(statement, lambda node: node.body)
         return
-    index = statement.items.index(item)
 
     def without_item(node: Any) -> cst.With:
         items = [*node.items[:index], *node.items[index + 1 :]]

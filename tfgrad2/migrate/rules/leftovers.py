@@ -12,7 +12,8 @@ from tfgrad2.migrate.findings import Status
 from tfgrad2.migrate.program import Program, last_name, literal
 from tfgrad2.migrate.rules import Port
 
-_GRAPH_GETTERS = ("get_default_graph", "get_graph", "get_session", "get_default_session", "Graph")
+_SESSIONS = ("get_session", "get_default_session")
+_GRAPH_GETTERS = ("get_default_graph", "get_graph", "Graph", *_SESSIONS)
 _NAME_MAKER = re.compile(
     "str|repr|int|float|hex|id|hash|len|abs|round|range|format|join|replace|[lr]?strip|lower|upper|split"
     "|zfill|unique_name|time|now|strftime|timestamp|getpid|get_name_scope|token_hex|urandom|get_uid"
@@ -28,6 +29,8 @@ def run(port: Port) -> None:
         variables += [a for a in program.find(cst.Attribute, dropped) if last_name(a.value) == "self"]
         for variable in variables:
             _remove_if_unread(port, variable)
+            _stop_passing(port, variable)
+    _note_graphs_in_use(port)
     for call in program.find(cst.Call):
         if _is_random(program, call) and port.edits.is_dropped(call):
             text = (
@@ -35,6 +38,31 @@ def run(port: Port) -> None:
                 "generator, so a seeded program gets other numbers from it."
             )
             port.report(call, "TG105", Status.NOTE, text)
+
+
+def _stop_passing(port: Port, variable: cst.Name | cst.Attribute) -> None:
+    """A parameter stays in the signature. Once nothing reads it, `x.graph` for it would only raise."""
+    program = port.program
+    if not isinstance(variable, cst.Name) or not all(map(port.edits.is_dropped, program.reads(variable))):
+        return
+    parameters = [b for b in program.bindings(variable.value, variable) if isinstance(b, cst.Param)]
+    for value in (value for parameter in parameters for value in program.arguments(parameter)):
+        is_borrowed = any(last_name(source) in ("graph", *_SESSIONS) for source in program.sources(value))
+        is_fetched = is_borrowed and (not isinstance(value, cst.Name) or program.values(value))
+        if is_fetched and _has_no_effect(program, value) and not port.edits.is_dropped(value):
+            port.edits.replace(value, cst.Name("None"))
+
+
+def _note_graphs_in_use(port: Port) -> None:
+    program = port.program
+    for source in (source for s in port.ported_scopes if s.graph for source in program.sources(s.graph)):
+        is_borrowed = isinstance(source, cst.Attribute) and last_name(source.value) != "self"
+        if is_borrowed and last_name(source) == "graph" and not port.edits.is_dropped(source):
+            text = (
+                f"The override no longer needs `{program.text(source)}`, but other code may. "
+                "Eager code has no such graph, so port those uses too."
+            )
+            port.report(source, "TG108", Status.NOTE, text)
 
 
 def _remove_if_unread(port: Port, variable: cst.Name | cst.Attribute) -> None:
@@ -96,6 +124,7 @@ def _has_no_effect(program: Program, node: cst.CSTNode) -> bool:
             isinstance(binding, cst.FunctionDef) for binding in program.bindings(call.func.value, call)
         )
         is_known = last_name(call) in _GRAPH_GETTERS or bool(_NAME_MAKER.fullmatch(last_name(call)))
+        is_known |= last_name(call) == "Session" and last_name(program.parent(call)) == "graph"
         return (is_known and not is_own) or is_uuid or _is_random(program, call)
 
     suspends = any(program.find(kind, node) for kind in (cst.Yield, cst.Await, cst.NamedExpr))

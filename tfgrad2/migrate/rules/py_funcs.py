@@ -9,7 +9,7 @@ import libcst as cst
 from tfgrad2.migrate import names
 from tfgrad2.migrate.edits import by_keyword
 from tfgrad2.migrate.findings import Status
-from tfgrad2.migrate.program import last_name
+from tfgrad2.migrate.program import argument, last_name
 from tfgrad2.migrate.rules import Port
 
 PY_FUNC = ("tensorflow.py_func", "tensorflow.python.ops.script_ops.py_func")
@@ -29,7 +29,7 @@ def run(port: Port) -> None:
     if any(scope.is_recipe for scope in port.sites.scopes):
         for callee in names.references(program, *_NUMPY_FUNCTION):
             call = program.call_of(callee)
-            if call is not None and len(call.args) > 1 and _port(port, callee):
+            if call is not None and argument(call, 1, "inp") and _port(port, callee):
                 port.edits.change(call, _name_by_keyword)
 
 
