@@ -64,7 +64,10 @@ def _run(options: argparse.Namespace) -> int:
         examine(path, found, named=path in named, port=port, write=options.write) for path in _progress(found)
     ]
     if port:
-        _emit(b"".join(report.diff(outcome) for outcome in outcomes if outcome.before != outcome.after))
+        root = report.diff_root(options.paths, outcomes)
+        _emit(b"".join(report.diff(outcome, root) for outcome in outcomes if outcome.before != outcome.after))
+        if root != Path.cwd() and not options.write:
+            _say(f"The paths in the diff start at {root}, so apply it there.")
         _say(report.as_text(outcomes) + report.migrate_summary(outcomes, options.write))
     else:
         _emit(report.FORMATS[options.format](outcomes).encode(sys.stdout.encoding, "backslashreplace"))

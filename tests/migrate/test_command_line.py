@@ -126,10 +126,18 @@ def test_a_change_of_behaviour_is_reported_but_leaves_the_status_clean(command):
     assert re.match(r"a\.py:5:\d+: TG101 Possible change of behaviour", result.err)
 
 
-def test_a_cached_graph_stays_while_another_file_imports_it(command):
+@pytest.mark.parametrize(
+    "user",
+    [
+        "from shared import G",
+        "from lib import (\n    other,\n    shared,\n)\nshared.G",
+        "from facade import G",
+    ],
+)
+def test_a_cached_graph_stays_while_another_file_imports_it(command, user):
     text = "import tensorflow as tf\nG = tf.get_default_graph()\ndef f(m): G.gradient_override_map(m)\n"
     shared, private = write("shared.py", text), write("private.py", text)
-    write("sub/user.py", "from shared import G\n")
+    write("sub/user.py", user), write("facade/__init__.py", "from shared import *")
     command("migrate", "--write", ".")
     assert "G = tf.compat.v1.get_default_graph()" in shared.read_text()
     assert "G" not in private.read_text()

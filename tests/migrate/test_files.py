@@ -20,6 +20,11 @@ FORMS = {
     "mixed line ends": lambda text: text.replace("entier\n", "entier\r\n").encode(),
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
     "latin-1": lambda text: ("#!/usr/bin/env python\n# coding: latin-1 (é)\n" + text).encode("latin-1"),
+    "cp932, with a character that has two codes": lambda text: (
+        b"# coding: cp932 \x87\x90\n" + text.encode("cp932", "replace")
+    ),
+    "an indented comment at the end": lambda text: (text + "if x: pass\n\n  # later\n").encode(),
+    "a backslash at the end": lambda text: (text + "# C:\\\n").encode(),
     "tabs": lambda text: text.replace("    ", "\t").encode(),
     "two spaces": lambda text: text.replace("    ", "  ").encode(),
     "no final newline": lambda text: text.rstrip().encode(),
@@ -43,6 +48,18 @@ def test_a_file_keeps_its_form_and_git_applies_the_diff(command, form):
     assert path.read_bytes() == form(AFTER)
     assert path.stat().st_mode & 0o777 == 0o751
     assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("name", ["a.py", 'a\t"b\\.py'])
+def test_the_diff_of_a_tree_elsewhere_applies_in_that_tree(command, monkeypatch, tmp_path, name):
+    path = tmp_path / "project" / "src" / name
+    path.parent.mkdir(parents=True), (tmp_path / "elsewhere").mkdir()
+    path.write_bytes(BEFORE.encode())
+    monkeypatch.chdir("elsewhere")
+    result = command("migrate", "../project")
+    assert f"start at {tmp_path / 'project'}," in result.err
+    subprocess.run(["git", "apply"], input=result.stdout, check=True, cwd=tmp_path / "project")
+    assert path.read_bytes() == AFTER.encode()
 
 
 REFUSED = {

@@ -77,6 +77,13 @@ def test_the_import_does_not_come_before_a_cell_magic(command):
     assert source == "%%time\nimport tfgrad2\ny = tfgrad2.compat.py_func(f, [], [])"
 
 
+def test_a_cell_that_is_indented_as_a_whole(command):
+    PATH.write_text(json.dumps(notebook(["", "\n  import tensorflow as tf\n  tf.py_func(f, [], [])"])))
+    assert command("migrate", "--write", ".").status == 0
+    source = "".join(json.loads(PATH.read_text())["cells"][1]["source"])
+    assert source == "\n  import tensorflow as tf\n  import tfgrad2\n  tfgrad2.compat.py_func(f, [], [])"
+
+
 def test_an_old_notebook_with_worksheets(command):
     cell = {"cell_type": "code", "input": ["import tensorflow as tf\n", "tf.py_func(f, [], [])"]}
     PATH.write_text(json.dumps({"worksheets": [{"cells": [cell]}], "nbformat": 3}))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import re
 import sys
 from typing import Callable, Iterator
 
@@ -61,11 +63,19 @@ def port(code: str, is_shared: Callable[[str], bool]) -> tuple[str, list[Finding
             return code, work.findings
         for rule in _CLEAN_UP:
             rule.run(work)
-        # LibCST does not print every input back as it was (form feeds), so only changed lines come from it.
-        printed = work.program.module.code
-        if len(lines.split(printed)) != len(lines.split(code)):
-            raise Refusal("LibCST cannot print this file back as it is written.")
-        return lines.carry(code, printed, work.edits.apply().code), work.findings
+        return _carry(code, work.program.module.code, work.edits.apply().code), work.findings
+
+
+def _carry(code: str, printed: str, ported: str) -> str:
+    """Only changed lines come from LibCST, which drops form feeds, and lines after the last statement."""
+    written, kept = lines.split(code), lines.split(printed)
+    alike = ("".join(first.split()) == "".join(second.split()) for first, second in zip(written, kept))
+    count = sum(itertools.takewhile(bool, alike))
+    footer, printed_footer = "".join(written[count:]), "".join(kept[count:])
+    if re.search(r"(?m)^\s*[^\s#]", footer) or not ported.endswith(printed_footer):
+        raise Refusal("LibCST cannot print this file back as it is written.")
+    before, after = (text[: len(text) - len(printed_footer)] for text in (printed, ported))
+    return lines.carry("".join(written[:count]), before, after) + footer
 
 
 def _run(code: str, is_shared: Callable[[str], bool]) -> Port:

@@ -18,6 +18,7 @@ from tfgrad2.migrate.findings import Refusal
 _SUFFIXES = (".py", ".ipynb")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "bin/activate_this.py", "Scripts/activate_this.py")
 _SKIPPED = ("__pycache__", "node_modules", "site-packages")
+_IMPORT = re.compile(rb"(?:from [ \w.]+)?import[ \t]*(?:\([^)]*|(?:\\\r?\n|.)*)")
 
 
 def find(paths: Iterable[Path], exclude: Sequence[str] = ()) -> list[Path]:
@@ -56,11 +57,11 @@ def _is_excluded(path: Path, patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatch(text, f"*/{shown(Path(pattern)).strip('/')}/*") for pattern in patterns)
 
 
-def shown(path: Path) -> str:
-    """The path from the working folder if it is inside it, with forward slashes."""
+def shown(path: Path, root: Path | None = None) -> str:
+    """The path from `root` or the working folder if it is inside it, with forward slashes."""
     absolute = Path(os.path.abspath(path))
     try:
-        return absolute.relative_to(Path.cwd()).as_posix()
+        return absolute.relative_to(root or Path.cwd()).as_posix()
     except ValueError:
         return absolute.as_posix()
 
@@ -85,18 +86,20 @@ def read(path: Path) -> bytes:
 
 
 def is_shared(name: str, path: Path, others: Iterable[Path]) -> bool:
-    """Whether another file, among `others` or beside `path`, may take `name` from the module at `path`."""
+    """Whether a file among `others` or beside `path` mentions `name`, and its imports lead to `path`."""
     if is_notebook(path):
         return False
-    module = path.resolve().parent.name if path.stem == "__init__" else path.stem
-    imports = re.compile(rb"\b(?:import|from)\b[^\n]*\b" + re.escape(os.fsencode(module)) + rb"\b")
-    uses = re.compile(rb"\b" + re.escape(name.encode()) + rb"\b")
+    texts = {}
     for other in {*others, *path.parent.glob("*.py")}:
         with contextlib.suppress(Refusal):
-            data = read(other)
-            if imports.search(data) and uses.search(data) and not other.samefile(path):
-                return True
-    return False
+            texts[other.resolve()] = read(other)
+    imports = {other: set(re.findall(rb"\w+", b" ".join(_IMPORT.findall(t)))) for other, t in texts.items()}
+    users = [path.resolve()]
+    for user in users:
+        module = os.fsencode(user.parent.name if user.stem == "__init__" else user.stem)
+        users += [other for other, words in imports.items() if module in words and other not in users]
+    mention = re.compile(rb"\b" + re.escape(name.encode()) + rb"\b")
+    return any(mention.search(texts[user]) for user in users[1:])
 
 
 def write(path: Path, data: bytes) -> None:

@@ -10,6 +10,7 @@ import codecs
 import io
 import json
 import re
+import textwrap
 import tokenize
 from dataclasses import dataclass
 from typing import Any, Iterator
@@ -31,6 +32,7 @@ _MAGIC = re.compile(
     re.VERBOSE,
 )
 _FOREIGN_CELL = re.compile(r"\s*%%(?!(?:time|timeit|capture|prun)\b)")
+_FIRST_INDENT = re.compile(r"(?:[ \t]*\n)*([ \t]*)")
 _SPACE = re.compile(r"[\s,:]*")
 
 
@@ -40,6 +42,7 @@ class _Cell:
     span: tuple[int, int]
     source: str
     code: str
+    indent: str  # IPython takes the first line's indentation off every line.
 
 
 class Notebook:
@@ -78,7 +81,8 @@ class Notebook:
         for cell, new in reversed(list(zip(self._cells, code.split(f"{_CELL}\n")[1:]))):
             if new != cell.code:
                 start, end = cell.span
-                source = lines.carry(cell.source, self._unmask(cell.code), self._unmask(new))
+                before, after = (textwrap.indent(self._unmask(c), cell.indent) for c in (cell.code, new))
+                source = lines.carry(cell.source, before, after)
                 text = text[:start] + _dump(source, text[start:end], self._text.isascii()) + text[end:]
         return text.encode(self._encoding)
 
@@ -98,7 +102,9 @@ class Notebook:
                 if _FOREIGN_CELL.match(source):
                     self.opaque += source
                 else:
-                    yield _Cell(number, span, source, self._mask(lines.normalise(source)))
+                    code = lines.normalise(source)
+                    indent = _FIRST_INDENT.match(code)[1]  # type: ignore[index]
+                    yield _Cell(number, span, source, self._mask(re.sub(f"(?m)^{indent}", "", code)), indent)
 
     def _mask(self, source: str) -> str:
         code, indent, continued = "", "", False

@@ -6,6 +6,7 @@ import difflib
 import io
 import json
 import os
+import re
 from pathlib import Path
 from typing import Callable, Sequence
 
@@ -54,14 +55,32 @@ FORMATS: dict[str, Callable[[Sequence[Outcome]], str]] = {
 }
 
 
-def diff(outcome: Outcome) -> bytes:
+def diff_root(paths: Sequence[Path], outcomes: Sequence[Outcome]) -> Path:
+    """The working folder if it holds every changed file, else the folder that holds what the user named."""
+    changed = [outcome.path.resolve().parent for outcome in outcomes if outcome.before != outcome.after]
+    if all(Path.cwd() in (folder, *folder.parents) for folder in changed):
+        return Path.cwd()
+    try:
+        return Path(os.path.commonpath([*changed, *(path.resolve() for path in paths if path.is_dir())]))
+    except ValueError:  # They are on several drives.
+        return Path.cwd()
+
+
+def _quoted(name: bytes) -> bytes:
+    """A name as git and patch read it. A tab tells them where one with spaces ends."""
+    if re.search(rb"[\x00-\x1f]", name):
+        return b'"%s"' % re.sub(rb'[\x00-\x1f"\\]', lambda match: b"\\%03o" % match[0][0], name)
+    return name + b"\t" if b" " in name else name
+
+
+def diff(outcome: Outcome, root: Path) -> bytes:
     """A unified diff of the bytes, so that it applies whatever the encoding and the line ends."""
-    name = os.fsencode(files.shown(Path(os.path.realpath(outcome.path))).lstrip("/"))
-    name += b"\t" if b" " in name else b""  # The tab tells patch programs where such a name ends.
+    name = os.fsencode(files.shown(outcome.path.resolve(), root))
+    old, new = _quoted(b"a/" + name), _quoted(b"b/" + name)
     before, after = (io.BytesIO(data).readlines() for data in (outcome.before, outcome.after))
     return b"".join(
         line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
-        for line in difflib.diff_bytes(difflib.unified_diff, before, after, b"a/" + name, b"b/" + name)
+        for line in difflib.diff_bytes(difflib.unified_diff, before, after, old, new)
     )
 
 

@@ -24,7 +24,7 @@ class Script:
         head = b"\n".join(data[:4096].splitlines()[:2]).decode("utf-8", "ignore").encode("utf-8")
         try:
             self._encoding, _ = tokenize.detect_encoding(io.BytesIO(head).readline)
-            self._text = data.decode(self._encoding)
+            text = data.decode(self._encoding)
         except (SyntaxError, LookupError) as error:
             raise Refusal(f"The coding line is wrong: {error}.") from None
         except UnicodeDecodeError as error:
@@ -32,7 +32,7 @@ class Script:
                 f"The file is not valid {error.encoding}. Save it as UTF-8, or add a coding line.",
                 data.count(b"\n", 0, error.start) + 1,
             ) from None
-        self.code = lines.normalise(self._text)
+        self._data, self.code = data, lines.normalise(text)
 
     def locate(self, line: int) -> tuple[int | None, int]:
         """The cell and the line within it, for a line of `code`."""
@@ -40,4 +40,6 @@ class Script:
 
     def encode(self, code: str) -> bytes:
         """The file, with `code` in place of its own."""
-        return lines.carry(self._text, self.code, code).encode(self._encoding)
+        # Lines are carried as bytes, since an encoding such as cp932 has two spellings for some characters.
+        before, after = (text.encode(self._encoding).decode("latin-1") for text in (self.code, code))
+        return lines.carry(self._data.decode("latin-1"), before, after).encode("latin-1")
