@@ -18,10 +18,10 @@ def captured(program: Program, registration: Registration) -> list[str]:
         return []
     in_name = {n.value for part in program.sources(registration.name) for n in program.find(cst.Name, part)}
     closures = [f for f in sites.definitions(program, registration.gradient) if program.function(f)]
-    holders: list[cst.CSTNode] = [*closures] or [registration.gradient]
+    parts: list[cst.CSTNode] = [part for closure in closures for part in (closure.params, closure.body)]
     variables = {
         read.value
-        for node in holders
+        for node in parts or [registration.gradient]
         for read in program.find(cst.Name, node)
         if program.is_read(read) and read.value not in in_name and not names.resolve(program, read)
         for binding in program.bindings(read.value, read)

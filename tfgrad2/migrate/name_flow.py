@@ -12,7 +12,9 @@ from tfgrad2.migrate.program import Program, last_name
 from tfgrad2.migrate.sites import Registration, Scope, Sites
 
 # The calls that give another value each time.
-_FRESH = re.compile(r"random|rand(int|range)|uuid|unique_|^(time|now|next)$|token_|get_uid|gradient_registry")
+_RANDOM = re.compile(r"random|rand(int|range)|uuid|^(time|now)$|token_")
+_COUNTING = re.compile(r"unique_|^next$|get_uid|gradient_registry")
+_KEEPERS = ("gradient_override_map", "RegisterGradient", "dict", "fromkeys", "append", "print")
 _STEM = re.compile(r"[A-Za-z]+")
 
 
@@ -117,28 +119,42 @@ def fresh_assignment(program: Program, found: Sites, name: cst.BaseExpression) -
         return None
     registered = [registration.name for registration in found.registrations]
     is_used = any(program.precedes(read, name) and read not in registered for read in mentions)
-    is_new = program.precedes(assignment, name) and not is_used and _is_fresh(program, assignment.value)
+    if is_used or not program.precedes(assignment, name):
+        return None
+    parts = _ingredients(program, assignment.value)
+    callees = [call.func for part in parts for call in program.find(cst.Call, part)]
+    called = {n for callee in callees for n in (last_name(callee), *names.resolve(program, callee))}
+    is_counted = any(map(_COUNTING.search, called)) or any(_reads_counter(program, part) for part in parts)
+    is_new = any(map(_RANDOM.search, called)) or (is_counted and not _has_other_use(program, name))
     return assignment if is_new else None
 
 
-def _is_fresh(program: Program, value: cst.BaseExpression) -> bool:
-    """Whether `value` comes from a generator or a counter, also through local variables and helpers."""
-    parts: list[cst.CSTNode] = [value]
+def _ingredients(program: Program, value: cst.BaseExpression) -> list[cst.BaseExpression]:
+    """`value`, and what its local variables hold and its helpers return."""
+    parts = [value]
     for part in parts:
-        calls = [call.func for call in program.find(cst.Call, part)]
-        if any(_FRESH.search(n) for c in calls for n in (last_name(c), *names.resolve(program, c))):
-            return True
-        function = program.function(part)
-        reads: list[Any] = [*program.find(cst.Name, part), *program.find(cst.Attribute, part)]
-        counters = {program.text(a.target) for a in program.find(cst.AugAssign, function)}
-        if counters.intersection(map(program.text, reads)):
-            return True
         variables = [read for read in program.find(cst.Name, part) if program.is_read(read)]
-        more = [v for read in variables for v in program.values(read) if program.function(v) is function]
-        helpers = [helper for callee in calls for helper in sites.definitions(program, callee)]
+        more = [v for read in variables for v in program.values(read)]
+        more = [v for v in more if program.function(v) is program.function(part)]
+        helpers = [f for call in program.find(cst.Call, part) for f in sites.definitions(program, call.func)]
         more += [r.value for helper in helpers for r in program.find(cst.Return, helper) if r.value]
         parts += [new for new in more if new not in parts]
-    return False
+    return parts
+
+
+def _reads_counter(program: Program, part: cst.BaseExpression) -> bool:
+    counters = {program.text(a.target) for a in program.find(cst.AugAssign, program.function(part))}
+    reads: list[Any] = [*program.find(cst.Name, part), *program.find(cst.Attribute, part)]
+    return not counters.isdisjoint(map(program.text, reads))
+
+
+def _has_other_use(program: Program, name: cst.Name | cst.Attribute) -> bool:
+    """A counted name is the same in each run, so a checkpoint may know a layer or a variable by it."""
+    reads: list[Any] = program.reads(name) if isinstance(name, cst.Name) else []
+    if isinstance(name, cst.Attribute):
+        reads = [a for a in program.find(cst.Attribute) if a.attr.value == name.attr.value]
+    calls = [program.parent(a) for read in reads for a in program.ancestors(read) if isinstance(a, cst.Arg)]
+    return any(last_name(call) not in _KEEPERS for call in calls)
 
 
 def _owner(

@@ -77,8 +77,7 @@ def _rewrite(port: Port, registration: Registration, guard: guards.Guard | None)
         if is_computed:
             port.report(callee, "TG104", Status.NOTE, _PILES_UP)
         guard = guard if guard and guard.peek else None
-    if not fresh:
-        _note_closure(port, registration, unguarded=guard is not None)
+    _note_closure(port, registration, unguarded=guard is not None, can_collide=not fresh)
     if guard is not None:
         guards.remove(edits, guard)
 
@@ -148,7 +147,7 @@ def _bind(port: Port, registration: Registration, target: Any, wrap: Callable[[A
         edits.splice(statement, lambda old: assignment(bare(old.value)))
 
 
-def _note_closure(port: Port, registration: Registration, unguarded: bool) -> None:
+def _note_closure(port: Port, registration: Registration, unguarded: bool, can_collide: bool) -> None:
     """Where only the first call registered, say whether later calls now use their own values."""
     program, callee = port.program, registration.callee
     variables = "`, `".join(closures.captured(program, registration))
@@ -160,9 +159,9 @@ def _note_closure(port: Port, registration: Registration, unguarded: bool) -> No
             "If that changes from step to step, remove the condition."
         )
         port.report(callee, "TG107", Status.NOTE, text)
-    elif unguarded or closures.is_caught(program, callee):
+    elif can_collide and (unguarded or closures.is_caught(program, callee)):
         text = (
             f"Change of behaviour: TF1 kept the gradient of the first call, with its `{variables}`. "
-            "Now each call uses its own."
+            "Now each call replaces it, and a scope gets the latest."
         )
         port.report(callee, "TG102", Status.NOTE, text)
