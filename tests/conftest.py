@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.collect()
-    gc.freeze()  # Otherwise each full collection walks all of TensorFlow, for a good part of the suite's time.
+    gc.freeze()  # Otherwise each full collection walks all of TensorFlow.
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, List
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from tfgrad2 import compat as compat
-    from tfgrad2 import keras as keras
-    from tfgrad2 import shapes as shapes
-    from tfgrad2 import testing as testing
+    import tfgrad2.compat
+    import tfgrad2.keras
+    import tfgrad2.shapes
+    import tfgrad2.testing  # noqa: F401
     from tfgrad2.core import with_gradient
     from tfgrad2.errors import ContractError, Error, OverrideWarning, UnsupportedError
     from tfgrad2.language import tf_fn

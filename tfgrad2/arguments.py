@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
+import collections
 import contextlib
 import numbers
+import types
 from typing import Any, ContextManager, Mapping
 
 import numpy as np
@@ -30,10 +33,22 @@ def graph_of(leaves: list[Any]) -> ContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def is_input(value: Any) -> bool:
+    return (
+        type(value) in (tuple, list, dict)
+        or isinstance(value, (np.ndarray, numbers.Number))
+        or _is_tensor(value)
+    )
+
+
+def _is_tensor(value: Any) -> bool:
+    return tf.is_tensor(value) or results.is_tensor(value)
+
+
 def to_tensors(name: str, args: tuple[Any, ...], leaves: list[Any]) -> tuple[list[Any], list[Any]]:
     """The leaves as tensors, and the dtypes of those that have a say in the output's dtype.
 
-    Python floats follow the other inputs, so they only have a say where no other input is floating or complex.
+    Python floats follow the other inputs, so they have a say only if none of those is floating or complex.
     """
 
     def refuse(index: int, problem: str) -> ContractError:
@@ -92,7 +107,7 @@ def _convert(leaf: Any) -> Any:
             raise TypeError(
                 f"is an array of {array.dtype}, which no tensor holds. Pass it by keyword."
             ) from None
-    if tf.is_tensor(leaf) or results.is_tensor(leaf) or isinstance(leaf, tf.IndexedSlices):
+    if _is_tensor(leaf) or isinstance(leaf, tf.IndexedSlices):
         tensor = tf.convert_to_tensor(leaf)
         if not tensor.dtype.is_numpy_compatible or tensor.dtype.is_quantized:
             raise TypeError(f"has dtype {tensor.dtype.name}, which an op cannot take. Pass ordinary tensors.")
@@ -120,19 +135,18 @@ def _numbers(value: Any) -> Any:
     return tf.constant(value)
 
 
-def capture_keywords(name: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords as they are now, whatever happens to their lists, dicts and arrays later."""
-    for key, value in keywords.items():
-        refuse_tensor_keyword(name, key, value)
-    return {key: structure.copy(value, _frozen) for key, value in keywords.items()}
-
-
-def refuse_tensor_keyword(name: str, key: str, value: Any) -> None:
-    if _holds_tensor(value):
-        raise ContractError(
-            f"{name}: the keyword {key!r} holds a tensor or a variable, whose gradient would be lost. "
-            "Keywords are static values; pass tensors as positional arguments."
-        )
+def capture_keywords(definition: Definition, positional: int, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords, and the defaults that are arrays, as they are now, whatever happens to them later."""
+    _check_binding(definition, positional, keywords)
+    in_force = {**defaults(definition.signature, positional), **keywords}
+    for key, value in in_force.items():
+        if _holds_tensor(value):
+            raise ContractError(
+                f"{definition.name}: the keyword {key!r} holds a tensor or a variable, whose gradient would "
+                "be lost. Keywords are static values; pass tensors as positional arguments."
+            )
+    captured = (key for key, value in in_force.items() if key in keywords or isinstance(value, np.ndarray))
+    return {key: structure.copy(in_force[key], _frozen) for key in captured}
 
 
 def _holds_tensor(value: Any) -> bool:
@@ -140,11 +154,13 @@ def _holds_tensor(value: Any) -> bool:
         return value.dtype == object and any(map(_holds_tensor, value.flat))
     if structure.is_container(value):
         return any(map(_holds_tensor, structure.children(value)))
-    if isinstance(value, (set, frozenset)):
+    if isinstance(value, (set, frozenset, collections.deque)):
         return any(map(_holds_tensor, value))
+    if isinstance(value, (types.SimpleNamespace, argparse.Namespace)):
+        return _holds_tensor(vars(value))
     if hasattr(type(value), "__dataclass_fields__"):
         return any(_holds_tensor(getattr(value, field, None)) for field in type(value).__dataclass_fields__)
-    return tf.is_tensor(value) or results.is_tensor(value)
+    return _is_tensor(value)
 
 
 def _frozen(value: Any) -> Any:
@@ -155,7 +171,7 @@ def _frozen(value: Any) -> Any:
     return copy
 
 
-def check_binding(definition: Definition, positional: int, keywords: Mapping[str, Any]) -> None:
+def _check_binding(definition: Definition, positional: int, keywords: Mapping[str, Any]) -> None:
     """Fail at the call, not when a graph runs, if `fwd` does not take these arguments."""
     if definition.signature is None:
         return
@@ -165,9 +181,6 @@ def check_binding(definition: Definition, positional: int, keywords: Mapping[str
         raise ContractError(
             f"{definition.name}: the arguments do not fit fwd{definition.signature}: {error}."
         ) from None
-    for key, value in defaults(definition.signature, positional).items():
-        if key not in keywords:
-            refuse_tensor_keyword(definition.name, key, value)
 
 
 def restore_keywords(

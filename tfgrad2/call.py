@@ -170,7 +170,7 @@ class Call:
         return self.result_error(role, index, problem)
 
     def dtype_error(self, role: str, index: int, problem: str) -> ContractError:
-        fix = f"Fix {role}; a real value needs np.real."
+        fix = f"Fix {role}{'; a real value needs np.real' if 'complex' in problem else ''}."
         if role == "fwd":
             fix = "Fix fwd, or pass the right dtype=. The default is the dtype of the inputs."
         return self.result_error(role, index, f"{problem}. {fix}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from dataclasses import replace
 from typing import Any, Callable, overload
@@ -10,15 +11,15 @@ from typing import Any, Callable, overload
 import tensorflow as tf
 
 from tfgrad2 import arguments, layers, options, routes, structure
-from tfgrad2._tf import graphs, tape
-from tfgrad2._tf.autograph import unconverted
+from tfgrad2._tf import graphs
+from tfgrad2._tf.autograph import signature_for_reader, unconverted
 from tfgrad2._tf.hooks.state import suspended
 from tfgrad2.call import Call
-from tfgrad2.errors import ContractError, UnsupportedError
+from tfgrad2.errors import ContractError
 from tfgrad2.export import stored
 from tfgrad2.language import is_tf_fn, unmarked
 from tfgrad2.routes.link import is_differentiable, watch_vectorization
-from tfgrad2.run import callback, conform, examples, guard, numpy_forward, tensor_code
+from tfgrad2.run import callback, conform, examples, numpy_forward, tensor_code
 from tfgrad2.run.backward import backward
 from tfgrad2.run.plan import Axes, Plan, Plans
 from tfgrad2.wrapper import Wrapper, portable
@@ -99,7 +100,7 @@ def with_gradient(  # type: ignore[misc]
 
 @unconverted
 class CustomOp(Wrapper):
-    """What `with_gradient` returns: a function of tensors, with the name, docstring and signature of `fwd`."""
+    """What `with_gradient` returns: a function of tensors that looks like `fwd`."""
 
     def __init__(
         self, fwd: Function, grad: Function, given: dict[str, Any], identity: str | None = None
@@ -124,15 +125,27 @@ class CustomOp(Wrapper):
         if plan is not None:
             with suspended():
                 return _run_callback(plan, list(args))
-        is_method = bool(args) and (self._takes_self or (self._owner and isinstance(args[0], self._owner)))
-        bound, args = (args[:1], args[1:]) if is_method else ((), args)
+        bound, args = (args[:1], args[1:]) if args and self._is_instance(args[0]) else ((), args)
         if layers.has_symbolic(args):
             return layers.call_as_layer(types.MethodType(self, *bound) if bound else self, args, keywords)
         definition = self._definition
         args, keywords = arguments.restore_keywords(definition, len(bound), args, keywords)
-        arguments.check_binding(definition, len(bound) + len(args), keywords)
-        call = Call(definition, bound, arguments.capture_keywords(definition.name, keywords), inputs=())
-        return _apply(call, definition.in_axes, self._plans, *args)
+        keywords = arguments.capture_keywords(definition, len(bound) + len(args), keywords)
+        return _apply(Call(definition, bound, keywords, inputs=()), definition.in_axes, self._plans, *args)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return signature_for_reader(vars(self)["__signature__"])
+
+    @__signature__.setter
+    def __signature__(self, signature: inspect.Signature) -> None:
+        vars(self)["__signature__"] = signature
+
+    def _is_instance(self, first: Any) -> bool:
+        """Whether the first argument is a method's `self`. Under another decorator, only its name tells."""
+        if self._owner is not None and isinstance(first, self._owner):
+            return True
+        return self._takes_self and not arguments.is_input(first)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owner = owner
@@ -193,6 +206,4 @@ def _link(plan: Plan, xs: list[Any], ys: list[Any], saved: list[Any], closed: li
     if any(map(is_differentiable, ys)) and any(map(is_differentiable, xs)):
         boxes, saved = (saved, []) if eager and "fwd" in plan.callbacks else ([], saved)
         ys = routes.attach(call.name, ys, xs + saved, functools.partial(backward, plan, boxes), closed)
-        if tape.have_tangents(xs) and not tape.have_tangents(ys):
-            raise UnsupportedError(f"{call.name}: {guard.REASONS['dy']}")
     return plan.build_outputs(ys)

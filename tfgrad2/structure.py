@@ -127,7 +127,7 @@ def describe(tree: Any) -> str:
 
 
 def copy(tree: Any, function: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
-    """A copy of every list, tuple, dict and set in `tree`, each of its own type, with `function` on the rest."""
+    """A copy of each list, tuple, dict and set in `tree`, of its own type, with `function` on the rest."""
     if isinstance(tree, (list, dict)):
         result = shallow_copy(tree)
         for key in keys(tree):

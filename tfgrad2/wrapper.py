@@ -12,7 +12,7 @@ import numpy as np
 
 
 class Wrapper:
-    """Has no `__wrapped__`: a `tf.function` that gets such an object as an argument swaps in what it wraps."""
+    """Has no `__wrapped__`: a `tf.function` that gets such an argument swaps in what it wraps."""
 
     __name__: str
 
@@ -47,7 +47,7 @@ class Wrapper:
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
-    """None where Python cannot tell. Ufuncs have one only on some NumPy versions, so theirs is left out too."""
+    """None where Python cannot tell. So too for ufuncs, which have one on some NumPy versions only."""
     try:
         return None if isinstance(function, np.ufunc) else inspect.signature(function)
     except (TypeError, ValueError):

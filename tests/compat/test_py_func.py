@@ -297,6 +297,14 @@ def test_ten_thousand_eager_calls_leave_nothing_behind():
         if step % 100 == 0:
             tape.gradient(y, x)
 
+    def native(step):
+        tf.convert_to_tensor(x.numpy())
+        if step % 100 == 0:
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = step * x
+            tape.gradient(y, x)
+
     def growth(function, count):
         gc.collect()
         before = tracemalloc.get_traced_memory()[0]
@@ -306,13 +314,24 @@ def test_ten_thousand_eager_calls_leave_nothing_behind():
         return tracemalloc.get_traced_memory()[0] - before
 
     call(0)
+    native(0)
     names = registry.gradient_names()
     tracemalloc.start()
     try:
-        # On Python 3.11, TensorFlow itself keeps 16 bytes for each tensor that it makes.
-        own = growth(lambda step: tf.convert_to_tensor(x.numpy()), 10_000)
+        # Some releases keep 16 to 340 bytes for each tensor that they make.
+        own = growth(native, 10_000)
         ours = growth(call, 10_000)
     finally:
         tracemalloc.stop()
     assert set(registry.gradient_names()) <= set(names)
     assert ours - own < 50_000  # Five bytes a call, where the smallest object takes sixteen.
+
+
+def test_inputs_and_outputs_join_lists_as_in_tf1(mode):
+    def grad(op, dy):
+        return tf.add_n([dy] + op.inputs[:] + op.outputs + [dy])
+
+    def square(x):
+        return compat.py_func(np.square, [x], tf.float32, grad=grad)
+
+    assert run(square, [1.0, 2.0], mode=mode)[1][0].tolist() == [4, 8]

@@ -46,7 +46,7 @@ def gradient_of(fn):
 
     def gradient(x):
         if not (tf.executing_eagerly() or tf.compat.v1.get_default_graph().building_function):
-            return tf.gradients(fn(x), x)[0]
+            return tf.compat.v1.gradients(fn(x), x)[0]
         with tf.GradientTape() as tape:
             tape.watch(x)
             y = fn(x)

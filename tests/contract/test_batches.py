@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from tests.contract.ops import X, cube, cube_fwd, cube_grad, each_language, gradient_of, hide_shape, languages
-from tests.support import assert_close, raises
+from tests.support import TF, assert_close, raises
 from tfgrad2 import ContractError, UnsupportedError, shapes, tf_fn, with_gradient
 from tfgrad2.testing import run
 
@@ -54,6 +54,14 @@ def test_in_axes_with_a_batch_of_unknown_size(mode, code, rows):
         assert y.shape.rank == 1
         return y
 
+    if (
+        (rows, mode, code) == (0, "graph", tf_fn)
+        and TF < (2, 3)
+        and not tf.compat.v1.control_flow_v2_enabled()
+    ):
+        with raises(tf.errors.UnimplementedError, "size zero"):  # A TF1 map_fn has no gradient on no rows.
+            run(fn, ROWS[:rows], ROWS[:rows], mode=mode)
+        return
     y, (dx, dw) = run(fn, ROWS[:rows], ROWS[:rows], mode=mode)
     assert_close(y, [1, 13, 41][:rows])
     assert_close([dx, dw], [ROWS[:rows], 10 * ROWS[:rows]])
@@ -224,3 +232,14 @@ def test_only_a_stateless_call_is_shared_between_iterations(mode, stateful, expe
     draw = with_gradient(lambda: next(counter), cube_grad, shape=(), dtype=np.float32, stateful=stateful)
     y, _ = run(lambda x: tf.vectorized_map(lambda t: t + draw(), x), np.zeros(3, np.float32), mode=mode)
     assert_close(y, expected)
+
+
+def test_in_axes_around_a_tf_fn_gives_a_dense_gradient(mode):
+    op = with_gradient(tf_fn(lambda a: tf.linalg.qr(a)[1]), tf_fn(lambda op, dy: 2 * dy), in_axes=0)
+
+    def fn(x):
+        gradient = gradient_of(op)(hide_shape(x, [None, 1, 1]))
+        assert isinstance(gradient, tf.Tensor)
+        return tf.stop_gradient(gradient)
+
+    assert_close(run(fn, X[:, None, None], mode=mode)[0], [[[2]], [[2]]])

@@ -219,3 +219,12 @@ def test_output_gradients_of_another_shape_are_broadcast_or_refused():
     assert_close(tape.gradient(y, x, tf.constant(2.0)), [2, 2])
     with raises(ContractError, "cube_fwd", "output_gradients"):
         tape.gradient(y, x, tf.ones([3]))
+
+
+def test_an_array_default_is_captured_at_the_call():
+    weights, x = np.full(2, 2.0), tf.Variable(X)
+    op = with_gradient(lambda x, w=weights: x * w, lambda op, dy: dy * op.kwargs["w"])
+    with tf.GradientTape() as tape:
+        y = op(x)
+    weights[:] = 7
+    assert_close(tape.gradient(y, x), [2, 2])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 
 import numpy as np
 import pytest
@@ -9,7 +10,16 @@ import scipy.sparse
 import tensorflow as tf
 
 import tfgrad2
-from tests.contract.ops import X, cube, cube_fwd, cube_grad, each_language, hide_shape, numpy_code
+from tests.contract.ops import (
+    X,
+    cube,
+    cube_fwd,
+    cube_grad,
+    each_language,
+    gradient_of,
+    hide_shape,
+    numpy_code,
+)
 from tests.support import TF, assert_close, raises
 from tfgrad2 import ContractError, UnsupportedError, shapes, tf_fn, with_gradient
 from tfgrad2.testing import run
@@ -80,7 +90,9 @@ class Settings:
 
 
 @pytest.mark.parametrize(
-    "nest", [lambda w: w, lambda w: {"a": [1, (w,)]}, Settings], ids=["bare", "nested", "class"]
+    "nest",
+    [lambda w: w, lambda w: {"a": [1, (w,)]}, Settings, lambda w: types.SimpleNamespace(w=w)],
+    ids=["bare", "nested", "class", "namespace"],
 )
 def test_a_keyword_cannot_hold_a_tensor(mode, nest):
     op = named(lambda x, w: x, cube_grad)
@@ -319,3 +331,46 @@ def test_a_defun_is_refused():
 
     with tf.Graph().as_default(), raises(UnsupportedError, "cube", "tf.function"):
         Defun(tf.float32)(lambda x: cube(x))(tf.constant(X))
+
+
+def test_xla_checks_the_shape_of_a_gradient_too():
+    op = with_gradient(tf_fn(lambda x: x), tf_fn(lambda op, dy: tf.transpose(dy)))
+    with pytest.raises((ValueError, tf.errors.OpError), match=r"-2|non-negative"):
+        compiled(lambda x: gradient_of(op)(hide_shape(x, [None, None])))(tf.ones([2, 3]))
+
+
+def test_a_tf_fn_is_checked_along_dimensions_that_the_graph_did_not_know(mode):
+    short = named(tf_fn(lambda x: x[:1]), tf_fn(cube_grad), shape=shapes.like(0))
+    with raises(ContractError, "my op", "is declared as"):
+        run(lambda x: tf.stop_gradient(short(hide_shape(x, [None]))), X, mode=mode)
+    outer = named(tf_fn(lambda a, b: a + 0), tf_fn(lambda op, dy: (dy * op.inputs[1], None)))
+    with raises(ContractError, "my op", "must have shape"):
+        run(
+            lambda *xs: outer(*(hide_shape(x, [None, None]) for x in xs)),
+            X[:, None],
+            np.eye(2, dtype="f"),
+            mode=mode,
+        )
+
+
+def test_a_tf_fn_cannot_hide_tensors_in_what_it_saves(mode):
+    op = named(tf_fn(lambda x: (x, lambda dy: x * dy)), tf_fn(lambda op, dy: op.saved(dy)), saves=True)
+    with raises(ContractError, "my op", "saved a function"):
+        run(op, X, mode=mode)
+
+
+def test_a_mask_is_not_dropped(mode):
+    with raises(ContractError, "my op", ".filled()"):
+        run(named(np.ma.log, cube_grad), X - 1, mode=mode)
+
+
+def test_a_closed_over_tensor_array_is_refused_or_keeps_its_gradient(mode):
+    def fn(x, w):
+        array = tf.TensorArray(tf.float32, 1, clear_after_read=False).write(0, w)
+        return named(tf_fn(lambda a: a * array.read(0)), tf_fn(lambda op, dy: 5 * dy))(x)
+
+    if mode == "graph" and not tf.compat.v1.control_flow_v2_enabled():  # Then it is no variant.
+        assert_close(run(fn, X, X, mode=mode)[1][1], X)
+    else:
+        with raises(ContractError, "my op", "closes over"):
+            run(fn, X, X, mode=mode)

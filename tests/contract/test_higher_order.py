@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.contract.ops import X, cube, cube_fwd, cube_grad, each_language, gradient_of, numpy_code
+from tests.contract.test_control_flow import in_cond, in_loop
 from tests.support import TF, assert_close, raises
 from tfgrad2 import UnsupportedError, tf_fn, with_gradient
 from tfgrad2.testing import run
@@ -132,10 +133,29 @@ def test_forward_mode_without_jvp_is_right_or_refused(mode):
 
 
 @forward_mode
-def test_a_gradient_that_ignores_dy_gives_no_tangent(mode):
-    op = with_gradient(cube_fwd, tf_fn(lambda op, dy: 20 * op.inputs[0]), name="deaf")
-    with raises(UnsupportedError, "deaf", "jvp="):
-        tangent_of(lambda x: op(x), mode, X)
+@pytest.mark.parametrize(
+    "grad",
+    [
+        lambda op, dy: (20 * op.inputs[0], None),
+        lambda op, dy: (tf.clip_by_value(dy, -0.5, 0.5), None),
+        lambda op, dy: (dy, tf.stop_gradient(dy)),
+    ],
+    ids=["ignores_dy", "not_linear", "cut_off"],
+)
+def test_a_gradient_that_cannot_be_transposed_gives_no_tangent(mode, grad):
+    op = with_gradient(np.add, tf_fn(grad), name="odd")
+    with raises(UnsupportedError, "odd", "jvp="):
+        tangent_of(lambda x: op(x, x), mode, X)
+
+
+@forward_mode
+def test_a_gradient_that_maps_ones_to_rounding_errors_is_transposed(mode):
+    def grad(op, dy):
+        return op.outputs[0] * (dy - tf.reduce_sum(op.outputs[0] * dy))
+
+    softmax, scale = with_gradient(tf_fn(tf.nn.softmax), tf_fn(grad)), np.float32([0.3, 1.7])
+    expected = tangent_of(lambda x: tf.nn.softmax(x * scale), mode, X)
+    assert_close(tangent_of(lambda x: softmax(x * scale), mode, X), expected, rtol=1e-5)
 
 
 @forward_mode
@@ -165,3 +185,17 @@ def test_forward_mode_is_differentiated_through_the_outputs(mode, outer):
 
     second = run(first, X, mode=mode)[1][0] if outer == "tape" else tangent_of(first, mode, X)
     assert_close(second, np.exp(X) + 1)
+
+
+def test_jvp_does_not_change_a_reverse_derivative(mode):
+    op = with_gradient(tf_fn(lambda x: x + 0), tf_fn(lambda op, dy: 5 * dy), jvp=tf_fn(lambda op, t: t))
+    assert_close(run(gradient_of(lambda x: op(x) ** 2), X, mode=mode)[1][0], [50, 50])
+
+
+@forward_mode
+@pytest.mark.parametrize(
+    "construct", [in_cond, in_loop, lambda op, x: tf.function(op)(x)], ids=["cond", "loop", "function"]
+)
+def test_jvp_serves_forward_mode_within_control_flow(mode, construct):
+    op = with_gradient(lambda x: x + 0, tf_fn(lambda op, dy: 5 * dy), jvp=lambda op, t: t)
+    assert_close(tangent_of(lambda x: construct(op, x), mode, X), [1, 1])

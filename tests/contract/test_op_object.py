@@ -149,3 +149,8 @@ def test_an_op_keeps_its_gradient_as_the_argument_of_a_tf_function_and_as_one(fw
     op, x = with_gradient(fwd, five_times), tf.constant(X)
     assert_close(tf.function(lambda f, x: gradient_of(f)(x))(op, x), [5, 5])
     assert_close(gradient_of(tf.function(op))(x), [5, 5])
+
+
+def test_a_tensor_is_an_input_whatever_its_parameter_is_called(mode):
+    op = with_gradient(lambda cls, box: cls * box, lambda op, dy: (dy * op.inputs[1], dy * op.inputs[0]))
+    assert_close(run(op, X, 3 * X, mode=mode)[1], [3 * X, X])

@@ -349,3 +349,20 @@ def test_repeated_eager_calls_share_no_plan_that_differs():
             for k, expected in [(1, 1), (True, 2), (2.0, 2), (1, 1)]:
                 y = op(tf.zeros([size], dtype), k=k)
                 assert (y.dtype, y.numpy().tolist()) == (dtype, [expected] * size)
+
+
+def test_lists_of_scalars_and_empty_lists_are_arrays(mode):
+    op = with_gradient(lambda x, extra: [x, x * x], lambda op, dy: (dy.sum(), []), shape=(2,))
+    y, (dx,) = run(lambda x: op(x, []), 3.0, mode=mode)
+    assert_close(y, [3, 9])
+    assert_close(dx, 2)
+
+
+def test_a_tf_fn_gradient_may_read_a_variable(mode):
+    held = [] if mode == "graph" else [tf.Variable(5.0)]
+
+    def fn(x):
+        (scale,) = held or [tf.compat.v1.Variable(5.0, use_resource=True)]
+        return with_gradient(cube_fwd, tf_fn(lambda op, dy: scale * dy))(x)
+
+    assert_close(run(fn, X, mode=mode)[1][0], [5, 5])

@@ -61,7 +61,7 @@ def test_nested_inputs_and_several_outputs(keras, mode):
     total, index = ops.total({"b": (b, np.float32([1, 10])), "a": a}, 2.0)
     assert [tf.as_dtype(t.dtype) for t in (total, index)] == [tf.float32, tf.int64]
     model = keras.Model([a, b], [total, index])
-    assert [v.ravel().tolist() for v in model.predict_on_batch([X, X + 1])] == [[124], [1]]
+    assert [np.ravel(v).tolist() for v in model.predict_on_batch([X, X + 1])] == [[124], [1]]
     assert_close(observe(lambda x: model([x, x + 1])[0])[1], [[6, 100]])
 
 
@@ -114,7 +114,7 @@ def test_tf1_call_with_a_tensor_from_outside_the_model_stays_a_plain_op():
         y = ops.affine(x, outside)
         found = session.run(tf.gradients(y, [x, outside]), {x: X})
         assert [gradient.tolist() for gradient in found] == [[[2, 3]], [1, 2]]
-        if TF < (2, 1):  # Keras cannot copy an op that takes a list of tensors.
+        if TF < (2, 2):  # Keras cannot copy an op that takes a list of tensors.
             with raises(ValueError, "affine"):
                 observe(tf.keras.Model(x, y))
         else:

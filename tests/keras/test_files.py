@@ -244,6 +244,6 @@ def test_fresh_process_loads_without_custom_objects(tmp_path):
         model.save(str(path))
     export(model, tmp_path / "saved")
     found = json.loads(run_python(LOAD, *paths, tmp_path / "saved").splitlines()[-1])
-    if TF < (2, 2):  # Keras loads a SavedModel's graphs, not its layers, and those hold no custom gradient.
+    if TF < (2, 3):  # Keras loads a SavedModel's graphs, not its layers, and those hold no custom gradient.
         assert found.pop() == [make.VALUE, "LookupError"]
-    assert_close(found, [[make.VALUE, make.GRADIENT]] * (len(paths) + (TF >= (2, 2))))
+    assert_close(found, [[make.VALUE, make.GRADIENT]] * (len(paths) + (TF >= (2, 3))))

@@ -268,3 +268,13 @@ def test_forward_mode_is_refused(function):
     with raises(tfgrad2.UnsupportedError, "Relu", "forward mode"):
         with tf.autodiff.ForwardAccumulator(x, tf.ones(3)), tripling():
             function(x)
+
+
+@pytest.mark.parametrize("over_rows", [tf.map_fn, tf.vectorized_map])
+def test_ops_that_take_a_batch_apart_are_not_overridden(mode, over_rows):
+    def double(op, *dys):
+        return op.default_gradient(*[2 * dy for dy in dys])
+
+    scope = tfgrad2.override_gradients(dict.fromkeys(["Pack", "Unpack", "StridedSlice", "GatherV2"], double))
+    function = scope(lambda x: over_rows(lambda row: 3 * row, x) + tf.gather(x, [0, 1]))
+    assert gradient(function, [1.0, 2.0], mode) == [5, 5]

@@ -125,3 +125,36 @@ def test_functions_save_with_their_gradient(tmp_path):
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=True)
     tf.saved_model.save(module, str(tmp_path), options=options)
     assert gradient(tf.saved_model.load(str(tmp_path)).f) == [-1.0, -1.0, 0.0]
+
+
+@pytest.mark.parametrize(
+    "function, dy, expected",
+    [
+        (lambda x: tfgrad2.clip_gradient(x, norm=5.0), [300, 400], [3, 4]),
+        (lambda x: tfgrad2.scale_gradient(x, 2.0**17), [2.0**-10, 0], [128, 0]),
+        (lambda x: tfgrad2.clip_gradient(x, norm=0.0), [0, 0], [0, 0]),
+    ],
+)
+def test_half_precision_does_not_overflow_on_the_way(mode, function, dy, expected):
+    assert run(function, np.ones(2, np.float16), mode=mode, dy=dy)[1][0].tolist() == expected
+
+
+def test_straight_through_passes_settings_on(mode):
+    quantize = tfgrad2.straight_through(lambda x, step, top: tf.minimum(tf.round(x / step) * step, top))
+    y, (dx,) = run(lambda x: quantize(x, tf.reduce_max(x) / 2, 3.0), [1.5, 4.0], mode=mode)
+    assert (y.tolist(), dx.tolist()) == ([2, 3], [1, 1])
+
+
+@pytest.mark.parametrize(
+    "function, text",
+    [
+        (lambda x: tfgrad2.clip_gradient(x, (-1.0, 2.0)), "one number"),
+        (lambda x: tfgrad2.clip_gradient(x, [-1.0, 2.0]), "at least 0"),
+        (lambda x: tfgrad2.clip_gradient(tf.complex(x, x), 1.0), "real numbers"),
+        (lambda x: tfgrad2.reverse_gradient([x, x]), "one tensor"),
+        (lambda x: tfgrad2.straight_through(np.round)(x), "with_gradient"),
+    ],
+)
+def test_bad_input_names_the_fix(mode, function, text):
+    with raises(tfgrad2.ContractError, text):
+        run(function, [1.0, 2.0], mode=mode)

@@ -202,3 +202,13 @@ def test_default_gradient_of_an_op_that_has_none(mode):
     rules = {"Lu": lambda op, *dys: op.default_gradient(*dys)}
     with raises(tfgrad2.UnsupportedError, "no gradient for Lu"):
         gradient(under(rules, lambda a: tf.linalg.lu(a)[0]), np.eye(2), mode)
+
+
+def test_the_default_gradient_of_an_op_with_empty_inputs(mode):
+    def normalize(x):
+        return tf.compat.v1.nn.fused_batch_norm(tf.reshape(x, [3, 1, 1, 1]), [2.0], [0.0])[0]
+
+    scope = tfgrad2.override_gradients({"FusedBatchNormV3": lambda op, *dys: op.default_gradient(*dys)})
+    x, dy = np.float32([1, 2, 4]), np.float32([1, 0, 0]).reshape(3, 1, 1, 1)
+    expected = run(normalize, x, mode=mode, dy=dy)[1][0]
+    assert_close(run(scope(normalize), x, mode=mode, dy=dy)[1][0], expected)

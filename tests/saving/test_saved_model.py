@@ -12,12 +12,12 @@ from tests.contract.ops import X, cube, cube_fwd, cube_grad, gradient_of
 from tests.contract.test_control_flow import in_cond, in_map
 from tests.saving.models import EXPECTED, define, model, module_of, value_and_gradient
 from tests.support import ROOT, TF, assert_close, raises, run_python
-from tfgrad2 import ContractError, UnsupportedError, tf_fn, with_gradient
+from tfgrad2 import ContractError, UnsupportedError, clip_gradient, tf_fn, with_gradient
 from tfgrad2.export import codec, stored
 from tfgrad2.testing import run
 
-STORES_GRADIENTS = TF >= (2, 6)
-stores_gradients = pytest.mark.skipif(not STORES_GRADIENTS, reason="a SavedModel holds gradients from 2.6")
+STORES_GRADIENTS = TF >= (2, 7)
+stores_gradients = pytest.mark.skipif(not STORES_GRADIENTS, reason="a SavedModel holds gradients from 2.7")
 load = tf.compat.v2.saved_model.load
 flip = with_gradient(tf_fn(lambda x: x), tf_fn(lambda op, dy: -op.outputs[0] * dy), name="flip")
 
@@ -68,8 +68,7 @@ def elsewhere(saved):
         [other(x) for other in others]
         loaded = tf.compat.v2.saved_model.load(sys.argv[1])
         found = {"flip": attempt("flip"), "imported": "tfgrad2" in sys.modules}
-        from tests.contract.test_control_flow import in_cond, in_map
-from tests.saving.models import define
+        from tests.saving.models import define
         unrelated = define("unrelated")
         try:
             loaded.cube(x)
@@ -101,7 +100,7 @@ def test_an_op_of_tf_fns_loads_without_tfgrad2(elsewhere):
     assert (elsewhere["flip"], elsewhere["imported"]) == ([[1, 2], [-1, -2]], False)
 
 
-@pytest.mark.skipif(STORES_GRADIENTS, reason="a SavedModel holds gradients from 2.6")
+@pytest.mark.skipif(STORES_GRADIENTS, reason="a SavedModel holds gradients from 2.7")
 def test_where_gradients_are_not_stored_the_error_names_the_op(elsewhere):
     assert "No gradient defined for operation 'flip/" in elsewhere["flip"]
     assert "No gradient defined" in elsewhere["cube"]
@@ -176,6 +175,22 @@ def test_vectorized_map_does_not_drop_a_loaded_gradient(saved):
     assert_close(tf.vectorized_map(loaded.flip, x), x)
     with raises(UnsupportedError, "tf.map_fn"):
         gradient_of(lambda x: tf.vectorized_map(loaded.flip, x))(x)
+
+
+@stores_gradients
+def test_forward_mode_does_not_take_a_loaded_gradient_for_jvp(reload):
+    loaded, x = reload(module_of(f=lambda x: clip_gradient(x, 0.5))), tf.constant(X)
+    assert value_and_gradient(loaded.f) == [[1, 2], [0.5, 0.5]]
+    with raises(LookupError, "does not hold jvp="), tf.autodiff.ForwardAccumulator(x, x):
+        loaded.f(x)
+
+
+@stores_gradients
+def test_saving_fails_for_an_unnamed_op_inside_a_gradient(reload):
+    op = with_gradient(tf_fn(cube_fwd), tf_fn(lambda op, dy: dy * cube(op.inputs[0])))
+    with pytest.raises(ValueError) as caught:
+        reload(module_of(f=lambda x: op(x)))
+    assert "Give it an export_name=" in f"{caught.value} {caught.value.__context__}"
 
 
 class Model:

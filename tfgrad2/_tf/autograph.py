@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any, TypeVar
+
+from tfgrad2._tf.version import VERSION
 
 T = TypeVar("T")
 
@@ -28,3 +31,14 @@ def called_by_tf_function() -> bool:
             break  # Code that AutoGraph has generated.
         frame = frame.f_back
     return False
+
+
+def signature_for_reader(signature: inspect.Signature) -> inspect.Signature:
+    """What a callable object shows. From 2.5 to 2.11, `tf.function` drops its first parameter."""
+    frame: Any = sys._getframe(1) if (2, 5) <= VERSION < (2, 12) else None
+    while frame and frame.f_code.co_name != "from_function_and_signature":
+        frame = frame.f_back
+    if frame is None:
+        return signature
+    dropped = inspect.Parameter("tfgrad2_op", inspect.Parameter.POSITIONAL_ONLY)
+    return signature.replace(parameters=[dropped, *signature.parameters.values()])

@@ -11,6 +11,8 @@ from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.ops import control_flow_util, gradients_util
 from tensorflow.python.ops import control_flow_v2_func_graphs as bodies
 
+from tfgrad2._tf.version import VERSION
+
 try:
     from tensorflow.python.saved_model.save_context import in_save_context as _in_save_context
 except ImportError:  # Before 2.3, saving does not trace functions anew.
@@ -56,6 +58,11 @@ def traced_for_saving() -> bool | None:
     return None if _in_save_context is None else _in_save_context()
 
 
+def stores_float_links_only() -> bool:
+    """Whether this trace is for a loader that fails on a link with an integer operand (up to 2.12)."""
+    return VERSION < (2, 13) and bool(traced_for_saving())
+
+
 def refuse_saving(reason: str) -> None:
     # A function passes the mark on to its callers, but a cond or while_loop body does not.
     for graph in enclosing(current()):
@@ -71,7 +78,7 @@ def keep_alive(value: Any) -> None:
 
 
 def host() -> str | None:
-    """This process as a device name; None in a TF1 cluster, where the user's code places ops, and before 2.1."""
+    """This process as a device name; None before 2.1, and in TF1, where the user places ops."""
     return _notes(current()).host
 
 
@@ -145,13 +152,6 @@ def walk_back(tensors: Sequence[Any], since: int, stops: Sequence[Any], every_op
     return found
 
 
-def depends(results: Sequence[Any], sources: Sequence[Any], since: int) -> bool:
-    """Whether the ops built after `since` lead from any of `sources` to any of `results`."""
-    outside = {id(inner): outer for outer, inner in getattr(current(), "captures", ())}
-    wanted = {id(tensor) for tensor in sources}
-    return any(id(t) in wanted or id(outside.get(id(t))) in wanted for t in walk_back(results, since, ()))
-
-
 def trainable_ref_variables(tensors: Sequence[Any]) -> list[Any]:
     """The TF1 reference variables, which no tape notices, that the tensors are the values of."""
     sources = [t.op.inputs[0].op if t.op.type == "Identity" else t.op for t in tensors]
@@ -175,13 +175,18 @@ def in_stored_gradient() -> bool:
     return any(_notes(graph).is_stored_gradient for graph in enclosing(current()))
 
 
+def scratch() -> Any:
+    """A context for ops that are built only to be looked at."""
+    return func_graph.FuncGraph("trial").as_default()
+
+
 def reads_from_body(build: Callable[[], Any], graph: Any) -> bool:
     """Whether `graph` is a cond or while_loop body, and `build` makes ops that use its tensors."""
     if not isinstance(graph, _BODIES):
         return False
-    with func_graph.FuncGraph("scratch").as_default() as scratch:
+    with scratch() as trial:
         build()
-    return any(not isinstance(t, ops.EagerTensor) and t.graph is graph for t in scratch.external_captures)
+    return any(not isinstance(t, ops.EagerTensor) and t.graph is graph for t in trial.external_captures)
 
 
 def local(tensor: Any) -> Any:

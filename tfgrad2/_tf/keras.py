@@ -36,6 +36,8 @@ def default() -> str:
 
 
 def imported() -> list[str]:
+    if VERSION == (2, 6):  # Every other release imports its Keras along with TensorFlow.
+        default()
     return [package for package in _PACKAGES if hasattr(sys.modules.get(package), "layers")]
 
 

@@ -43,7 +43,7 @@ def registered(op: Any) -> Any:
 
 
 def mark_link(op: Any, outputs: int) -> None:
-    """Note on a link how many outputs it has. Unlike its gradient's name, this survives saving and loading."""
+    """Note on a link how many outputs it has. Unlike its gradient's name, this survives saving."""
     op._set_attr(_LINK, attr_value_pb2.AttrValue(i=outputs))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
@@ -13,9 +14,9 @@ except ImportError:  # Before 2.13 these live beside the tape.
     _record = _tape
 
 try:
-    from tensorflow.python.eager.forwardprop_util import pack_tangents as _pack_tangents
+    from tensorflow.python.eager import forwardprop_util as _forward
 except ImportError:  # Forward mode is public from 2.1.
-    _pack_tangents = None
+    _forward = None
 
 record_operation = _record.record_operation
 could_possibly_record = _record.could_possibly_record
@@ -26,7 +27,25 @@ _should_record = getattr(_record, "should_record_backprop", None) or _record.sho
 
 def have_tangents(tensors: Sequence[Any]) -> bool:
     """Whether a forward accumulator holds a tangent for any of the tensors."""
-    return _pack_tangents is not None and could_possibly_record() and bool(_pack_tangents(list(tensors))[1])
+    return _forward is not None and could_possibly_record() and bool(_forward.pack_tangents(list(tensors))[1])
+
+
+def in_forward_mode() -> bool:
+    """Whether the running backward pass is a dummy, which forward mode builds only to transpose it."""
+    frame: Any = sys._getframe(1)
+    while frame:
+        name = frame.f_code.co_name
+        if name.lstrip("_").startswith(("record_operation", "record_gradient", "jvp_helper")):
+            return True
+        if name == "_build_functions_for_outputs" and frame.f_locals.get("input_tangents"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def beside_forward_mode() -> Any:
+    """A context in which new tapes record although an accumulator is at work, and which that does not see."""
+    return _forward.push_forwardprop_state()
 
 
 def are_watched(tensors: Sequence[Any]) -> bool:
@@ -47,7 +66,7 @@ def record(label: str, outputs: list[Any], inputs: list[Any], gradient: Callable
 
 
 def detached(tensor: Any) -> Any:
-    """A new eager tensor of the same value that nothing watches. Old versions record `tf.stop_gradient`."""
+    """A new tensor of the same value that nothing watches. Old versions record `tf.stop_gradient`."""
     with stop_recording():
         return tf.raw_ops.Identity(input=tensor)  # On 2.0, tf.identity returns its argument.
 

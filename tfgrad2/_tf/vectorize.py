@@ -15,9 +15,10 @@ from tensorflow.python.ops.parallel_for import control_flow_ops
 
 from tfgrad2._tf import graphs
 from tfgrad2._tf.autograph import unconverted
+from tfgrad2._tf.version import VERSION
 
 # The package has a function of the same name.
-pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")
+pfor: Any = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")
 
 
 class Batch(NamedTuple):
@@ -100,6 +101,11 @@ def _install() -> None:
         pfor._tfgrad2_installed = True
 
 
+def is_reliable() -> bool:
+    """Whether pfor can take any code here. It has no fallback before 2.3, and fails in TF1 control flow."""
+    return VERSION >= (2, 3) and graphs.current()._get_control_flow_context() is None
+
+
 def map_stacked(function: Callable[[list[Any]], Any], tensors: Sequence[Any], stacked: Sequence[bool]) -> Any:
     """Apply `function` to each row of the stacked tensors, vectorised, and stack what it returns.
 
@@ -112,7 +118,9 @@ def map_stacked(function: Callable[[list[Any]], Any], tensors: Sequence[Any], st
     def row(i: Any) -> Any:
         return function([tf.gather(t, i) if s else t for t, s in zip(tensors, stacked)])
 
-    return control_flow_ops.pfor(row, tf.shape(first)[0] if size is None else size)
+    # tf.gradients colocates the ops that it builds, and pfor on 2.1 cannot convert a colocated op.
+    with graphs.current().colocate_with(None, ignore_existing=True):
+        return control_flow_ops.pfor(row, tf.shape(first)[0] if size is None else size)
 
 
 def reads_iteration(batch: Batch, results: Sequence[Any], since: int, stops: Sequence[Any]) -> bool:

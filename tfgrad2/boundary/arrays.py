@@ -37,6 +37,8 @@ def can_cast(source: Any, target: Any) -> bool:
 
 
 def as_array(value: Any) -> Any:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError("has masked entries, which a tensor cannot hold; use its .filled()")
     # NumPy's own byte strings lose trailing zeros.
     is_text = isinstance(value, (bytes, str)) or (
         type(value) is list and isinstance(next(iter(value), 0), bytes)
@@ -46,19 +48,19 @@ def as_array(value: Any) -> Any:
 
 def view(value: Any) -> Any:
     array = (value if type(value) is np.ndarray else as_array(value)).view()
-    array.setflags(False)  # write=False; a keyword costs as much as the rest.
+    array.setflags(False)  # type: ignore[call-arg]  # As the keyword write=, it doubles the cost.
     return array
 
 
 def cast(array: Any, dtype: Any) -> Any:
     """`array` as `dtype`, or a `ValueError` that says what would be lost."""
-    if array.dtype == object or not array.size:
-        return _as_bytes(array) if dtype == object else _as_numbers(array, dtype)
+    if array.dtype.kind == "O" or not array.size:
+        return _as_bytes(array) if dtype.kind == "O" else _as_numbers(array, dtype)
     if array.dtype == dtype:
         return array
     if not can_cast(array.dtype, dtype):
         raise ValueError(f"has dtype {dtype_name(array.dtype)}, which is not cast to {dtype_name(dtype)}")
-    if dtype == object:
+    if dtype.kind == "O":
         return _as_bytes(array)
     if "bfloat16" in (array.dtype.name, dtype.name) and kind(array.dtype) != "complex":
         array = array.astype(np.float32)  # Old versions cast bfloat16 to and from few other dtypes.

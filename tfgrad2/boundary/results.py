@@ -46,12 +46,16 @@ def outputs(result: Any, declared: Any, name: str) -> list[Any]:
 
 def _output_leaves(value: Any, declared: Any) -> list[Any]:
     if structure.is_leaf(declared):
-        if value is None or not structure.is_input_leaf(value):
+        if value is None or not (structure.is_input_leaf(value) or _is_list_of_scalars(value)):
             raise _Mismatch
         return [value]
     if not structure.same_keys(declared, value):
         raise _Mismatch
     return [leaf for key in structure.keys(declared) for leaf in _output_leaves(value[key], declared[key])]
+
+
+def _is_list_of_scalars(value: Any) -> bool:
+    return isinstance(value, list) and all(getattr(item, "shape", None) == () for item in value)
 
 
 def derivatives(result: Any, owed: tuple[Any, ...], name: str, role: str) -> list[Any]:
@@ -73,7 +77,8 @@ def derivatives(result: Any, owed: tuple[Any, ...], name: str, role: str) -> lis
 
 def _derivative_leaves(value: Any, owed: Any) -> list[Any]:
     count = sum(arrays.is_differentiable(spec.dtype) for spec in structure.flatten(owed))
-    if value is None or not count:
+    is_empty = isinstance(value, list) and not value and getattr(owed, "shape", None) == (0,)
+    if value is None or is_empty or not count:
         return [None] * count
     if structure.is_leaf(owed) and structure.is_leaf(value):
         return [value]

@@ -30,7 +30,7 @@ def find(export_name: str) -> Any:
         )
     if len(found) > 1:
         raise ContractError(
-            f"{len(found)} live ops share export_name={export_name!r}, so a stored model cannot tell which is "
+            f"{len(found)} live ops share export_name={export_name!r}, so a file cannot tell which is "
             "meant. Give each its own name, or delete the ones that are out of date."
         )
     return found[0]

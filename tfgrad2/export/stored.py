@@ -63,7 +63,10 @@ def check_saveable(call: Call) -> None:
         except ContractError as error:
             reason = str(error).rstrip(".")
     if reason is not None:
-        graphs.refuse_saving(f"The tfgrad2 op {call.name!r} cannot be saved: {reason}.")
+        message = f"The tfgrad2 op {call.name!r} cannot be saved: {reason}."
+        if graphs.in_stored_gradient():  # Saving is under way, and does not look at a gradient's mark.
+            raise ContractError(message)
+        graphs.refuse_saving(message)
 
 
 def describe(kernel: Kernel) -> bytes:

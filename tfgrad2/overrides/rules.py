@@ -4,13 +4,27 @@ from __future__ import annotations
 
 import difflib
 from dataclasses import dataclass
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence, Tuple
 
 import tensorflow as tf
 
 from tfgrad2._tf.hooks import registry
 from tfgrad2._tf.hooks.state import Gradient, suspended
 from tfgrad2.errors import ContractError
+
+
+class _Tensors(Tuple[Any, ...]):
+    """A tuple that also joins lists. TF1 gave lists, so gradients say `op.outputs + [dy]`."""
+
+    def __add__(self, other: Any) -> _Tensors:
+        return _Tensors((*self, *other))
+
+    def __radd__(self, other: Any) -> _Tensors:
+        return _Tensors((*other, *self))
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return _Tensors(found) if isinstance(index, slice) else found
 
 
 class OverriddenOp:
@@ -27,8 +41,8 @@ class OverriddenOp:
         self._op = op
         self.type: str = op.type
         self.name: str = op.name
-        self.inputs: tuple[Any, ...] = tuple(op.inputs)
-        self.outputs: tuple[Any, ...] = tuple(op.outputs)
+        self.inputs: tuple[Any, ...] = _Tensors(op.inputs)
+        self.outputs: tuple[Any, ...] = _Tensors(op.outputs)
 
     def get_attr(self, name: str) -> Any:
         """An attribute of the op, in the form that `tf.Operation.get_attr` gives."""
@@ -81,6 +95,8 @@ class Rule:
             return gradient
         if not _is_continuous(x):
             return None
+        if x.shape.num_elements() == 0:  # A stand-in for no input, for which FusedBatchNorm returns a scalar.
+            return tf.zeros_like(x)
         if isinstance(gradient, tf.IndexedSlices):
             return gradient
         gradient = tf.convert_to_tensor(gradient, dtype_hint=x.dtype.base_dtype)

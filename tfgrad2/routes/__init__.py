@@ -7,10 +7,10 @@ from typing import Any, Sequence
 import tensorflow as tf
 from typing_extensions import Literal
 
-from tfgrad2._tf import graphs
+from tfgrad2._tf import graphs, vectorize
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.routes import v1, v2
-from tfgrad2.routes.link import Backward
+from tfgrad2.routes.link import Backward, is_differentiable
 
 
 def current_route() -> Literal["v1", "v2"]:
@@ -36,4 +36,19 @@ def attach(
     if graphs.in_defun():
         raise UnsupportedError(f"{label}: function.Defun ignores custom gradients. Use tf.function instead.")
     route = v1 if graphs.in_v1_graph() else v2
-    return route.attach(label, list(outputs), list(inputs), backward, list(closed))
+    if not graphs.stores_float_links_only() or vectorize.in_pattern():
+        return route.attach(label, list(outputs), list(inputs), backward, list(closed))
+
+    def of_floats(xs: list[Any], ys: list[Any], dys: list[Any]) -> list[Any]:
+        seeds = _among(outputs, dys, [None] * len(outputs))
+        gradients = backward(_among(inputs, xs, inputs), _among(outputs, ys, outputs), seeds)
+        return [gradient for gradient, x in zip(gradients, inputs) if is_differentiable(x)]
+
+    ys, xs = (list(filter(is_differentiable, tensors)) for tensors in (outputs, inputs))
+    return _among(outputs, route.attach(label, ys, xs, of_floats, list(closed)), outputs)
+
+
+def _among(tensors: Sequence[Any], floats: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """The next of `floats` where `tensors` has a differentiable one, and `others` in the rest."""
+    remaining = iter(floats)
+    return [next(remaining) if is_differentiable(t) else other for t, other in zip(tensors, others)]

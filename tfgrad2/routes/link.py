@@ -1,4 +1,4 @@
-"""A link: an `IdentityN` over a forward's outputs and inputs, whose gradient is ours. Both routes make one."""
+"""A link: an `IdentityN` over a forward's outputs and inputs, whose gradient is ours."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ class Link:
             return graphs.gradients(ys, closed, seeds, stops=operands[self.outputs :])
         except LookupError as error:
             raise ContractError(
-                f"{self.label}: fwd closes over a tensor, whose gradient would have to pass an op that has none. "
+                f"{self.label}: fwd closes over a tensor, whose gradient meets an op that has none. "
                 "Pass that tensor as a positional argument, or wrap it in tf.stop_gradient inside fwd."
             ) from error
 
@@ -141,7 +141,7 @@ def _find_converter(op: Any) -> vectorize.Converter | None:
 
     def stored_backward(*_: Any) -> list[Any]:
         raise UnsupportedError(
-            f"{op.name}: the gradient of a loaded op cannot be taken through tf.vectorized_map. Use tf.map_fn."
+            f"{op.name}: a loaded op has no gradient under tf.vectorized_map. Use tf.map_fn."
         )
 
     link = registry.registered(op) or Link(op.name, stored_backward, outputs, len(op.inputs) - outputs)
@@ -167,7 +167,7 @@ def _vectorized(link: Link, batch: vectorize.Batch) -> tuple[list[Any], bool]:
             found = [tf.convert_to_tensor(g) for g in found if g is not None]
             if vectorize.reads_iteration(batch, found, since, row):
                 raise UnsupportedError(
-                    f"{link.label}: under tf.vectorized_map, a gradient cannot close over a tensor of the mapped "
+                    f"{link.label}: under tf.vectorized_map, grad cannot close over a tensor of the mapped "
                     "function. Pass that tensor to the op as a positional argument."
                 )
             return found

@@ -34,7 +34,7 @@ def zeros_or_error(
 
 
 def signal(cotangents: Sequence[Any]) -> Any:
-    """A scalar that is zero only if all cotangents are. It is differentiable, since forward mode transposes it."""
+    """A scalar that is zero only if all cotangents are. Forward mode needs it to be differentiable."""
     total = tf.add_n([tf.reduce_sum(tf.cast(tf.math.real(t), tf.float32)) for t in cotangents])
     return tf.cast(_is_nonzero(cotangents), tf.float32) + (total - tf.stop_gradient(total))
 

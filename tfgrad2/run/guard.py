@@ -14,11 +14,12 @@ from tfgrad2.routes.link import Backward, Link, is_differentiable, tag
 
 _RECIPE = (
     "For a higher order, make the derivative an op of its own and call it from a tf_fn gradient: "
-    "slope = with_gradient(df, df_grad); f = with_gradient(fwd, tf_fn(lambda op, dy: dy * slope(op.inputs[0])))."
+    "slope = with_gradient(df, df_grad); "
+    "f = with_gradient(fwd, tf_fn(lambda op, dy: dy * slope(op.inputs[0])))."
 )
-REASONS = {
+_REASONS = {
     "grad": f"a NumPy gradient cannot be differentiated again. {_RECIPE} For forward mode, pass jvp=.",
-    "dy": "grad does not depend on dy in a way that forward mode can follow. Pass jvp=.",
+    "stored": "a SavedModel does not hold jvp=, so the loaded gradient has no derivative for dy.",
     "jvp": "a NumPy jvp cannot be differentiated again. Write it in TensorFlow and mark it with tf_fn.",
     "saved": "op.saved cannot be differentiated. For a higher order, compute that value from op.inputs or "
     "op.outputs in the tf_fn gradient. For forward mode, pass jvp=.",
@@ -40,14 +41,14 @@ def attach(
 
 
 def refuse(name: str, what: str, values: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
-    """`values`, such that differentiating them for `sources` is an error. `what` is a key of `REASONS`."""
+    """`values`, such that differentiating them for `sources` is an error. `what` is a key of `_REASONS`."""
     if not values or not is_needed():
         return list(values)
     guarded = [value for value in values if is_differentiable(value)]
     sources = [t for t in sources if not isinstance(t, np.ndarray) and is_differentiable(t)]
     if not guarded or not sources:
         return list(values)
-    message, compiled = f"{name}: {REASONS[what]}", graphs.in_xla()
+    message, compiled = f"{name}: {_REASONS[what]}", graphs.in_xla()
 
     def backward(inputs: list[Any], _: list[Any], cotangents: list[Any]) -> list[Any]:
         return refusal.zeros_or_error(message, inputs, cotangents, compiled)

@@ -55,7 +55,7 @@ def _probe(call: Call) -> list[Shape]:
         except Exception as error:
             raise ContractError(
                 f"{call.name}: shapes.probe() ran fwd on dummy inputs of the shapes "
-                f"{dims.show_all([d.shape for d in dummies])}, and it raised {type(error).__name__}: {error}. "
+                f"{dims.show_all([d.shape for d in dummies])}, and it raised {error!r}. "
                 "Declare shape= another way."
             ) from error
     return [
@@ -67,4 +67,4 @@ def _probe(call: Call) -> list[Shape]:
 def _dummy(shape: tuple[int, ...], dtype: Any) -> Any:
     if arrays.is_differentiable(dtype):  # Positive, and not singular as a matrix.
         return arrays.cast(np.asarray(np.random.RandomState(0).uniform(0.1, 0.9, shape)), dtype)
-    return np.full(shape, b"", object) if dtype == object else np.zeros(shape, dtype)
+    return np.full(shape, b"", object) if dtype.kind == "O" else np.zeros(shape, dtype)

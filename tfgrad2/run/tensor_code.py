@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import numbers
 import re
 import traceback
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tfgrad2 import structure
 from tfgrad2._tf import graphs, tape
+from tfgrad2._tf.hooks import captures
 from tfgrad2.boundary import results
 from tfgrad2.boundary.forward import fresh
 from tfgrad2.call import Call
@@ -19,17 +22,20 @@ from tfgrad2.language import unmarked
 from tfgrad2.op import Op
 from tfgrad2.routes.link import is_differentiable
 from tfgrad2.run import conform, guard
+from tfgrad2.run.plan import Plan
 from tfgrad2.shapes.dims import Spec
 
+_STATIC = (numbers.Number, str, bytes, slice, np.generic, np.dtype, tf.DType, tf.TensorShape)
 _NUMPY_HABIT = re.compile(
-    r"symbolic.*numpy array|Tensor'? object has no attribute|as a Python `bool`|does not support item assignment"
-    r"|(Iterating|iterating) over.*tf\.Tensor|only iterable when eager|len is not well defined|not '\w*Tensor'",
+    r"symbolic.*numpy array|Tensor'? object has no attribute|as a Python `bool`"
+    r"|does not support item assignment|[Ii]terating over.*tf\.Tensor|only iterable when eager"
+    r"|len is not well defined|not '\w*Tensor'",
     re.DOTALL,
 )
 
 
 def forward(call: Call, inputs: list[Any]) -> tuple[Call, list[Any], list[Any], list[Any], list[Any]]:
-    """Run `fwd`: the call with its outputs, and the inputs, outputs, saved and closed-over tensors to link."""
+    """Run `fwd`: the call with its outputs; then the inputs, outputs, saved and closed-over tensors."""
     eager = tf.executing_eagerly()
     # Tensors of its own tell what fwd received from what it closes over.
     own = [tape.detached(x) if eager else tf.identity(x) for x in inputs]
@@ -37,8 +43,8 @@ def forward(call: Call, inputs: list[Any]) -> tuple[Call, list[Any], list[Any], 
     since = 0 if eager else graphs.mark()
     with tape.TrainableReads() as reads:
         result, saved = _run_fwd(call, structure.unflatten(call.inputs, given))
-        call, outputs = conform.outputs(call, result)
-        saved = structure.map_leaves(_saved_leaf, saved)
+        call, outputs = conform.outputs(call, result, given)
+        saved = structure.map_leaves(lambda leaf: _saved_leaf(call, leaf), saved)
     if reads.variables:
         raise call.variable_error(reads.variables)
     kept = [leaf for leaf in structure.flatten(saved) if tf.is_tensor(leaf)]
@@ -59,17 +65,19 @@ def forward(call: Call, inputs: list[Any]) -> tuple[Call, list[Any], list[Any], 
     variables = graphs.trainable_ref_variables(closed)
     if variables:
         raise call.variable_error(variables)
+    if any(tensor.dtype == tf.variant for tensor in closed):
+        raise ContractError(
+            f"{call.name}: fwd closes over a TensorArray or a list, which would lose its gradient. "
+            "Pass its stacked values as a positional argument."
+        )
     return call, own, outputs, kept, [t for t in closed if is_differentiable(t)]
 
 
-def derivative(call: Call, role: str, operands: Sequence[Any], rerun: Callable[..., Any]) -> list[Any]:
-    """Run "grad" or "jvp" on a kernel's operands, and return a kernel's results.
-
-    `rerun` is `op.forward` for a NumPy `fwd`.
-    """
-    rest = iter(operands)
-    inputs = [next(rest) for _ in structure.flatten(call.inputs)]
-    outputs = [next(rest) for _ in structure.flatten(call.outputs)]
+def derivative(plan: Plan, role: str, operands: Sequence[Any]) -> list[Any]:
+    """Run "grad" or "jvp" on a kernel's operands, and return a kernel's results."""
+    call, rest = plan.call, iter(operands)
+    inputs = [conform.shaped(next(rest), spec.shape) for spec in structure.flatten(call.inputs)]
+    outputs = [conform.shaped(next(rest), spec.shape) for spec in structure.flatten(call.outputs)]
     saved = [next(rest) for leaf in structure.flatten(call.saved) if isinstance(leaf, Spec)]
     saved = guard.refuse(call.name, "saved", saved, inputs + outputs)
     seeded, owed = (outputs, inputs) if role == "grad" else (inputs, outputs)
@@ -83,26 +91,20 @@ def derivative(call: Call, role: str, operands: Sequence[Any], rerun: Callable[.
         saved=call.fill_saved(iter(saved)),
         name=call.name,
         instance=next(iter(call.bound), None),
-        forward=rerun if call.definition.is_callback("fwd") else lambda *args: _run_fwd(call, args)[0],
+        forward=plan.rerun if "fwd" in plan.callbacks else lambda *args: _run_fwd(call, args)[0],
     )
-    since = 0 if tf.executing_eagerly() else graphs.mark()
-    result = _run(call, role, (op, *structure.unflatten(call.seeds(role), seeds)), {})
-    values = results.derivatives(result, call.owed(role), call.name, role)
-    found = iter(values)
+    with contextlib.nullcontext() if tf.executing_eagerly() else captures.variables_readable():
+        result = _run(call, role, (op, *structure.unflatten(call.seeds(role), seeds)), {})
+    found = iter(results.derivatives(result, call.owed(role), call.name, role))
     derivatives = []
     for index, like in enumerate(owed):
         if is_differentiable(like):
             value = next(found)
-            tensor = conform.derivative(call, role, index, value, like, inputs)
+            tensor = conform.derivative(plan, role, index, value, inputs, outputs)
             if isinstance(value, (np.ndarray, np.generic)) and value.any() and tf.executing_eagerly():
                 # NumPy accepts eager tensors, and the tape sees nothing of what it does with them.
                 (tensor,) = guard.refuse(call.name, role, [tensor], operands)
             derivatives.append(tensor)
-    seeds = [seed for seed in seeds if seed is not None]
-    if since and any(value is not None for value in values) and not graphs.depends(derivatives, seeds, since):
-        # Forward mode over a function would find no tangent, and say nothing.
-        (zero,) = guard.refuse(call.name, "dy", [tf.zeros([])], seeds)
-        derivatives[0] += tf.cast(zero, derivatives[0].dtype)
     return derivatives
 
 
@@ -130,5 +132,12 @@ def _looks_like_numpy(error: Exception) -> bool:
     return in_numpy or bool(_NUMPY_HABIT.search(str(error)))
 
 
-def _saved_leaf(value: Any) -> Any:
-    return tf.convert_to_tensor(value) if tf.is_tensor(value) or isinstance(value, np.ndarray) else value
+def _saved_leaf(call: Call, value: Any) -> Any:
+    if tf.is_tensor(value) or isinstance(value, np.ndarray):
+        return tf.convert_to_tensor(value)
+    if value is None or isinstance(value, _STATIC):
+        return value
+    raise ContractError(
+        f"{call.name}: a tf_fn saved a {type(value).__name__}, which could hide tensors from the gradient. "
+        "Save tensors and plain values, in tuples, lists and dicts."
+    )

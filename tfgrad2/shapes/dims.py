@@ -75,7 +75,7 @@ def split(shape: Shape, core_rank: int) -> tuple[Shape, tuple[int | None, ...]]:
 
 
 def summed_axes(got: Any, own: Any, stretched: Any) -> tuple[int, ...] | None:
-    """The axes over which a gradient of shape `got` sums to `own`, or None if broadcasting cannot explain it."""
+    """The axes over which a gradient of shape `got` sums to `own`, if broadcasting explains it."""
     if not len(own) <= len(got) <= len(stretched):
         return None
     padded = (1,) * (len(got) - len(own)) + own

@@ -51,7 +51,7 @@ def combine(specs: Any, dtypes: Any) -> Any:
         return structure.lists_as_tuples(structure.map_leaves(lambda spec: combine(spec, dtypes), specs))
     if not structure.same_keys(specs, dtypes):
         raise ContractError(
-            f"shape= declares the outputs {structure.describe(specs)}, but dtype= {structure.describe(dtypes)}"
+            f"shape= declares {structure.describe(specs)}, but dtype= {structure.describe(dtypes)}"
         )
     items = [combine(specs[key], dtypes[key]) for key in structure.keys(specs)]
     return structure.lists_as_tuples(structure.rebuild(specs, items))

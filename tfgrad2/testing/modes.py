@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfgrad2 import structure
 from tfgrad2.errors import ContractError, UnsupportedError
+from tfgrad2.routes import link
 
 MODES = ("eager", "tape_in_function", "tape_over_function", "graph")
 
@@ -49,7 +50,9 @@ def available_modes() -> tuple[str, ...]:
         return MODES if tf.executing_eagerly() else ("graph",)
 
 
-def observe(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str, dy: Any = None, watch: Sequence[Any] = ()) -> Observation:
+def observe(
+    fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str, dy: Any = None, watch: Sequence[Any] = ()
+) -> Observation:
     """`run`, with static shapes. The gradients of the variables in `watch` follow those of the inputs."""
     if mode not in MODES:
         raise ContractError(f"mode={mode!r} is not a mode. Choose one of {', '.join(MODES)}.")
@@ -80,7 +83,9 @@ def observe(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str, dy: Any 
             targets, seeds = _cotangents(ys, dy)
             found = tape.gradient(targets, sources, seeds) if targets and sources else []
         remaining = iter(found)
-        gradients = [_as_tensor(next(remaining, None)) if is_differentiable(x) else None for x in (*xs, *watch)]
+        gradients = [
+            _as_tensor(next(remaining, None)) if is_differentiable(x) else None for x in (*xs, *watch)
+        ]
         shapes["gradients"] = _static_shapes(gradients)
         return ys, gradients
 
@@ -162,7 +167,7 @@ def _as_tensor(value: Any) -> Any:
 
 
 def is_differentiable(tensor: Any) -> bool:
-    return tensor is not None and (tensor.dtype.is_floating or tensor.dtype.is_complex)
+    return tensor is not None and link.is_differentiable(tensor)
 
 
 def _static_shapes(tree: Any) -> list[Any]:

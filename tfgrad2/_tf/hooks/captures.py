@@ -27,7 +27,7 @@ def _capturing(graph: Any, replacement: Callable[[Any, Callable[[Any], Any]], An
 
 @contextlib.contextmanager
 def variables_readable() -> Iterator[None]:
-    """A rule may read a variable that the forward pass did not."""
+    """A gradient may read a variable that the forward pass did not."""
     with contextlib.ExitStack() as stack:
         for graph in graphs.enclosing(graphs.current()):
             if hasattr(graph, "_forward_func_graph"):  # On 1.15 this adds inputs to the finished forward.
@@ -49,8 +49,8 @@ def _by_way_of_outer(graph: Any, tensor: Any, capture: Callable[[Any], Any]) -> 
         if len(graph._forward_graph.inputs) == count:
             return captured
     raise UnsupportedError(
-        f"On TensorFlow {tf.__version__}, a rule for an op in a traced loop cannot read a variable or "
-        "an eager tensor. Use tfgrad2.scale_gradient or with_gradient, which take it as an input."
+        f"On TensorFlow {tf.__version__}, the gradient of an op in a traced loop cannot read a variable "
+        "or an eager tensor. Pass it as an input, to tfgrad2.scale_gradient or a with_gradient op."
     )
 
 

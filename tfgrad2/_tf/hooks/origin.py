@@ -22,6 +22,7 @@ _FORWARDING = (
     "tensorflow.python.util.",
     "tfgrad2._tf.hooks.",
 )
+_ROW_OPS = frozenset({"ConcatV2", "GatherV2", "Pack", "SplitV", "StridedSlice", "Unpack"})
 _BACKWARD_NAME = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 _BACKWARD_TYPE = re.compile(r"Grad(V\d)?$|^BroadcastGradientArgs$")
 _PLUMBING = re.compile(r"Variable|Resource|If$|While$|Case$|Call$|Switch$|Merge$|^Identity")
@@ -36,12 +37,12 @@ def _in_library(frame: Any) -> bool:
 
 
 def is_inserted(op_type: str) -> bool:
-    """Whether the op that this thread is creating is an `Identity` of TensorFlow's or Keras's own.
+    """Whether the op being created is plumbing, or an `Identity` of TensorFlow's or Keras's own.
 
-    It is when their code names `identity`, but not when it only calls a function that it was given.
+    The latter is when their code names `identity`, but not when it only calls a function that it was given.
     """
     if op_type != "Identity":
-        return False
+        return op_type in _ROW_OPS and _moves_rows(op_type)
     frame: Any = sys._getframe(1)
     while frame is not None and _module(frame) != _GENERATED:
         if not (_in_library(frame) or _module(frame).startswith(_FORWARDING)):
@@ -52,6 +53,18 @@ def is_inserted(op_type: str) -> bool:
     ):
         frame = frame.f_back
     return frame is not None and _in_library(frame) and "identity" in frame.f_code.co_names
+
+
+def _moves_rows(op_type: str) -> bool:
+    """Whether an eager `TensorArray`, or `vectorized_map`, is taking a batch apart or putting it together."""
+    frame: Any = sys._getframe(2)
+    while frame is not None and (_in_library(frame) or _module(frame).startswith(_FORWARDING)):
+        if _module(frame).endswith(".tensor_array_ops"):
+            return True
+        if op_type == "GatherV2" and _module(frame).endswith(".parallel_for.control_flow_ops"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_backward(node: Any) -> bool:
