@@ -78,13 +78,15 @@ def numpy_alone(values, length):
 def with_jax(values, length, compiled):
     import jax
 
-    def callback(function, *xs):
-        return jax.pure_callback(
-            lambda *a: function(*map(np.asarray, a)), jax.ShapeDtypeStruct(xs[0].shape, xs[0].dtype), *xs
-        )
+    def callback(function):
+        def on_arrays(*xs):  # Made once: JAX compiles again for each new function.
+            return function(*map(np.asarray, xs))
 
-    square = jax.custom_vjp(lambda x: callback(np.square, x))
-    square.defvjp(lambda x: (square(x), x), lambda x, dy: (callback(square_grad, x, dy),))
+        return lambda *xs: jax.pure_callback(on_arrays, jax.ShapeDtypeStruct(values.shape, values.dtype), *xs)
+
+    forward, backward = callback(np.square), callback(square_grad)
+    square = jax.custom_vjp(lambda x: forward(x))
+    square.defvjp(lambda x: (forward(x), x), lambda x, dy: (backward(x, dy),))
 
     def loss(x):
         for _ in range(length):
@@ -132,7 +134,7 @@ def tracing(length, names=OPS):
     def trace(op):
         return lambda: tf.function(chain_gradient(op, length)).get_concrete_function(tf.TensorSpec([16]))
 
-    return compare({name: trace(OPS[name]) for name in names}, rounds=11 if length <= 100 else 3)
+    return compare({name: trace(OPS[name]) for name in names}, rounds=11 if length <= 100 else 5)
 
 
 def jacobian(traced):
@@ -196,7 +198,7 @@ def main(word=""):
         found = measure() if word in case else {}
         if found:
             base = (
-                f"{found['recipe']:.0f} MB" if measure is peak_memory else f"{found['recipe'] * 1e3:.3g} ms"
+                f"{found['recipe']:.0f} MB" if measure is peak_memory else f"{found['recipe'] * 1e3:,.2f} ms"
             )
             ratios = [f"{found[name] / found['recipe']:.2f}" if name in found else "" for name in COLUMNS[1:]]
             print("| " + " | ".join([case, base, *ratios]) + " |", flush=True)
