@@ -4,6 +4,7 @@ Run `python benchmarks/overrides.py` on an otherwise idle machine.
 """
 
 import contextlib
+import multiprocessing
 
 import tensorflow as tf
 from timing import compare
@@ -26,16 +27,20 @@ def open_a_scope():
         tf.nn.relu(1.0)
 
 
+def many_small_ops():
+    for _ in range(100):
+        small_ops()
+
+
 def after_a_scope():
-    """A closed scope cannot be undone, so each side is measured against a yardstick that no hook touches."""
-
-    def relative_cost():
-        seconds = compare({"ops": small_ops, "yardstick": lambda: sorted(map(str, range(2000)))}, rounds=101)
-        return seconds["ops"] / seconds["yardstick"]
-
-    before = relative_cost()
-    open_a_scope()
-    print(f"small eager ops after a scope has closed: {relative_cost() / before:.2f}x (target 1.0x)")
+    """A scope cannot be unopened, so two processes take turns, of which only one has had a scope."""
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Pool(1) as never, spawn.Pool(1, open_a_scope) as after:
+        turns = {"never": lambda: never.apply(many_small_ops), "after": lambda: after.apply(many_small_ops)}
+        seconds = compare(turns, rounds=201)
+    print(
+        f"small eager ops after a scope has closed: {seconds['after'] / seconds['never']:.2f}x (target 1.0x)"
+    )
     seconds = compare({"scope": open_a_scope, "op": lambda: tf.nn.relu(1.0)})
     print(f"opening and closing a scope: {1e6 * (seconds['scope'] - seconds['op']):.0f} microseconds")
 

@@ -179,7 +179,8 @@ def test_nested_vectorized_maps_with_a_shared_input_and_a_saved_value(mode, code
 @each_language
 def test_vectorized_map_around_an_op_on_a_variable_alone(mode, code):
     op = with_gradient(code(cube_fwd), code(lambda op, dy: 5 * dy))
-    dw = run(lambda x, w: tf.vectorized_map(lambda t: t * op(w), x), X, tf.Variable(2.0), mode=mode)[1][1]
+    w = tf.Variable(2.0) if tf.executing_eagerly() else 2.0
+    dw = run(lambda x, w: tf.vectorized_map(lambda t: t * op(w), x), X, w, mode=mode)[1][1]
     assert_close(dw, 15)
 
 

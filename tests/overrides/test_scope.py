@@ -149,7 +149,7 @@ def test_rule_reads_an_eager_value_in_a_traced_loop(make):
     try:
         assert gradient(model, mode="tape_over_function") == TRIPLED
     except tfgrad2.UnsupportedError as error:
-        assert TF < (2, 10) and "cannot read a variable" in str(error)
+        assert TF < (2, 5) and "cannot read a variable" in str(error)
 
 
 @pytest.mark.skipif(TF < (2, 5), reason="tf.function has no jit_compile before 2.5")
