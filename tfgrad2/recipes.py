@@ -16,6 +16,7 @@ from tfgrad2.errors import ContractError
 from tfgrad2.language import tf_fn
 from tfgrad2.op import Op
 from tfgrad2.overrides.scope import Scope, override_gradients
+from tfgrad2.routes.refusal import widened
 
 
 def _unchanged(x: Any, setting: Any) -> Any:
@@ -26,8 +27,7 @@ def _backward_only(name: str, change: Callable[[Any, Any], Any], jvp: Any = None
     """An op that passes `x` on, and `change(dy, setting)` back."""
 
     def grad(op: Op, dy: Any) -> tuple[Any, None]:
-        if dy.dtype.size < 4:  # Scaled losses overflow half precision on the way.
-            dy = tf.cast(dy, tf.float32)
+        dy = widened(dy)  # Scaled losses overflow half precision on the way.
         return change(dy, tf.cast(op.inputs[1], dy.dtype)), None
 
     op = with_gradient(tf_fn(_unchanged), tf_fn(grad), jvp=jvp, name=name)

@@ -193,6 +193,17 @@ def test_saving_fails_for_an_unnamed_op_inside_a_gradient(reload):
     assert "Give it an export_name=" in f"{caught.value} {caught.value.__context__}"
 
 
+@stores_gradients
+def test_a_tf_fn_that_closes_over_a_tensor_is_stored_with_both_gradients(reload):
+    factor = tf.constant(3.0)
+
+    def function(x):
+        twice = 2 * x
+        return with_gradient(tf_fn(lambda t: factor * twice * t), tf_fn(lambda op, dy: 5 * dy))(x)
+
+    assert value_and_gradient(reload(module_of(f=function)).f) == [[6, 24], [11, 17]]
+
+
 class Model:
     @with_gradient(grad=cube_grad, export_name="test.method")
     def cube(self, x):

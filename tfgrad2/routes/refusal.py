@@ -39,7 +39,10 @@ def signal(cotangents: Sequence[Any]) -> Any:
     return tf.cast(_is_nonzero(cotangents), tf.float32) + (total - tf.stop_gradient(total))
 
 
+def widened(tensor: Any) -> Any:
+    """Half precision as float32: old versions lack kernels for it, and sums overflow it."""
+    return tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
+
+
 def _is_nonzero(cotangents: Sequence[Any]) -> Any:
-    # Old versions lack these kernels for half precision.
-    wide = [tf.cast(t, tf.float32) if t.dtype.size < 4 else t for t in cotangents]
-    return tf.reduce_any([tf.reduce_any(tf.not_equal(t, tf.zeros_like(t))) for t in wide])
+    return tf.reduce_any([tf.reduce_any(tf.not_equal(t, tf.zeros_like(t))) for t in map(widened, cotangents)])

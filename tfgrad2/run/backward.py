@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfgrad2._tf import graphs, tape
 from tfgrad2.routes import refusal
 from tfgrad2.routes.link import is_differentiable
+from tfgrad2.routes.refusal import widened
 from tfgrad2.run import callback, guard, tensor_code
 from tfgrad2.run.plan import Plan
 
@@ -91,15 +92,11 @@ def _is_not_transposable(plan: Plan, values: list[Any], seeds: list[Any]) -> Any
         inner.watch(seeds)
         gradients = _run(plan, "grad", values + seeds)
     back = inner.gradient(gradients, seeds, gradients)
-    terms = [tf.math.real(tf.math.conj(_wide(u)) * _wide(_dense(t, u))) for u, t in zip(seeds, back)]
-    norms = [tf.abs(_wide(g)) ** 2 for g in gradients]
+    terms = [tf.math.real(tf.math.conj(widened(u)) * widened(_dense(t, u))) for u, t in zip(seeds, back)]
+    norms = [tf.abs(widened(g)) ** 2 for g in gradients]
     noise = [tf.ones_like(n) * (1e-2 if g.dtype.size < 4 else 1e-10) for n, g in zip(norms, gradients)]
     allowed = 0.05 * _total([tf.abs(term) for term in terms]) + _total(noise)
     return tf.cast(tf.abs(_total(terms) - _total(norms)) > allowed, tf.float32)
-
-
-def _wide(tensor: Any) -> Any:
-    return tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
 
 
 def _total(tensors: list[Any]) -> Any:
