@@ -1,6 +1,6 @@
 """The version matrix, and the project's other checks.
 
-`nox` runs lint, types and the default rows; `nox -s tf-2.7` one row; `nox -t all` every row.
+`nox` runs lint, types and the default rows; `nox -s tf2.7` one row; `nox -t all` every row.
 Arguments after `--` go to pytest, or name a benchmark.
 """
 
@@ -99,7 +99,8 @@ def add_row(name: str, row: Row) -> None:
         test_row(session, name)
 
     run.__doc__ = f"The tests on TensorFlow {row.tensorflow} and Python {row.python}."
-    nox.session(name=f"tf-{name}", python=find_python(row.python), default=row.default, tags=["all"])(run)
+    # Not "tf-2.10": nox compares names that are Python expressions by value, and would run 2.1 too.
+    nox.session(name=f"tf{name}", python=find_python(row.python), default=row.default, tags=["all"])(run)
 
 
 for _name, _row in ROWS.items():

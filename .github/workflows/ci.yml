@@ -35,4 +35,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: nox -s "tf-${{ matrix.row }}"
+      - run: nox -s "tf${{ matrix.row }}"
