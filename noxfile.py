@@ -52,8 +52,8 @@ ROWS = {
     "2.13": Row("2.13.1", "3.10"),
     "2.14": Row("2.14.1", "3.11", ("numpy<2",)),
     "2.15": Row("2.15.1", "3.11", default=True),
-    # These two need NumPy 1, on which later Keras releases cannot save.
-    "2.16": Row("2.16.2", "3.12", ("keras<3.6",)),
+    # These two need NumPy 1, on which the latest Keras cannot save.
+    "2.16": Row("2.16.2", "3.12", ("keras<3.9",)),
     "2.17": Row("2.17.1", "3.12", ("keras<3.9",)),
     "2.18": Row("2.18.1", "3.12"),
     "2.19": Row("2.19.1", "3.12"),
