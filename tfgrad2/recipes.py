@@ -16,6 +16,7 @@ from tfgrad2.errors import ContractError
 from tfgrad2.language import tf_fn
 from tfgrad2.op import Op
 from tfgrad2.overrides.scope import Scope, override_gradients
+from tfgrad2.routes.link import is_differentiable
 from tfgrad2.routes.refusal import widened
 
 
@@ -152,7 +153,7 @@ def _call_straight_through(_fn: Callable[..., Any], _clip: Any, x: Any, *rest: A
 
 def _apply(x: Any, clip: Any, settings: Any, *, _fn: Callable[..., Any], **keywords: Any) -> Any:
     y = tf.convert_to_tensor(_fn(x, *settings, **keywords))
-    if not (y.dtype.is_floating or y.dtype.is_complex) or not y.shape.is_compatible_with(x.shape):
+    if not is_differentiable(y) or not y.shape.is_compatible_with(x.shape):
         raise ContractError(
             f"To pass a gradient straight through, {getattr(_fn, '__name__', _fn)} must return floats of "
             f"shape {x.shape}, but returned {y.dtype.name} of shape {y.shape}. Cast or reshape inside it."

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfgrad2._tf.hooks import registry
 from tfgrad2._tf.hooks.state import Gradient, suspended
 from tfgrad2.errors import ContractError
+from tfgrad2.routes.link import is_differentiable
 
 
 class _Tensors(Tuple[Any, ...]):
@@ -93,7 +94,7 @@ class Rule:
         x = op.inputs[index]
         if gradient is None or _is_opaque(x):
             return gradient
-        if not _is_continuous(x):
+        if not is_differentiable(x):
             return None
         if x.shape.num_elements() == 0:  # A stand-in for no input, for which FusedBatchNorm returns a scalar.
             return tf.zeros_like(x)
@@ -146,10 +147,6 @@ def _as_list(gradients: Any) -> Sequence[Any]:
     return gradients if isinstance(gradients, (list, tuple)) else [gradients]
 
 
-def _is_continuous(tensor: Any) -> bool:
-    return tensor.dtype.is_floating or tensor.dtype.is_complex
-
-
 def _is_opaque(tensor: Any) -> bool:
     return tensor.dtype in (tf.resource, tf.variant)
 
@@ -158,6 +155,6 @@ def _cotangent(dy: Any, y: Any) -> Any:
     """The same in every mode: dense, zeros for an unused output, None for a discrete one."""
     if _is_opaque(y):
         return dy
-    if not _is_continuous(y):
+    if not is_differentiable(y):
         return None
     return tf.zeros_like(y) if dy is None else tf.convert_to_tensor(dy)
