@@ -60,12 +60,25 @@ def test_imports_point_down():
     assert {path: targets for path, targets in found.items() if targets} == {}
 
 
-def test_private_tensorflow_and_version_checks_stay_in_one_package():
-    outside = [path for path in SOURCES if part_of(path) != "_tf"]
+def test_private_tensorflow_and_version_checks_stay_in_tf_folders():
+    outside = [path for path in SOURCES if "_tf" not in path.relative_to(ROOT).with_suffix("").parts]
     assert [use for path in outside for use in private_uses(path.read_text(encoding="utf-8"))] == []
 
 
+def foreign_tf(path, source):
+    """The imports from a `_tf` whose parent folder does not hold this file."""
+    module = ".".join(path.relative_to(ROOT).parts)
+    private = [name for name in imports(source) if re.search(r"\._tf\b", name)]
+    return [name for name in private if not module.startswith(name.partition("._tf")[0] + ".")]
+
+
+def test_no_feature_imports_the_tf_folder_of_another():
+    assert [name for path in SOURCES for name in foreign_tf(path, path.read_text(encoding="utf-8"))] == []
+
+
 def test_these_checks_can_fail():
+    source = "from tfgrad2._tf import tape\nfrom tfgrad2.overrides._tf import eager"
+    assert foreign_tf(ROOT / "tfgrad2/compat/wrappers.py", source) == ["tfgrad2.overrides._tf.eager"]
     assert upward("routes", "def f():\n    from tfgrad2 import core, errors") == ["core"]
     assert len(private_uses("from tensorflow.python.eager import tape\nold = tf.__version__ < '2'")) == 2
 

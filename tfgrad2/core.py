@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import types
 from dataclasses import replace
@@ -13,7 +14,8 @@ import tensorflow as tf
 from tfgrad2 import routes
 from tfgrad2._base import structure
 from tfgrad2._base.functions import F, is_tf_fn, portable
-from tfgrad2._op import arguments, callback, guard, in_axes, layers, tensor_code
+from tfgrad2._base.scopes import suspended
+from tfgrad2._op import arguments, callback, guard, in_axes, tensor_code
 from tfgrad2._op.backward import backward
 from tfgrad2._op.call import Call
 from tfgrad2._op.definition import DefinedOp, define
@@ -22,7 +24,6 @@ from tfgrad2._op.plan import Axes, Plan, Plans, declare
 from tfgrad2._op.tensor_code import Linked
 from tfgrad2._tf import graphs
 from tfgrad2._tf.autograph import signature_for_reader, unconverted
-from tfgrad2._tf.hooks.state import suspended
 from tfgrad2._tf.tensors import is_eager
 from tfgrad2.errors import ContractError
 
@@ -113,7 +114,7 @@ class CustomOp(DefinedOp):
             stored.serve(self, self._definition, definition.export_name)
             # A loaded model may hold this op although it is never called.
             routes.vectorized.watch()
-            layers.register()
+            keras_layers().register()
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         plan = self._plans.find(args, keywords)
@@ -121,8 +122,9 @@ class CustomOp(DefinedOp):
             with suspended():
                 return _link(plan, _run_numpy(plan, list(args)))
         bound, args = (args[:1], args[1:]) if args and self._is_instance(args[0]) else ((), args)
-        if not all(map(is_eager, args)) and layers.has_symbolic(args):
-            return layers.call_as_layer(types.MethodType(self, *bound) if bound else self, args, keywords)
+        if not all(map(is_eager, args)) and keras_layers().has_symbolic(args):
+            op = types.MethodType(self, *bound) if bound else self
+            return keras_layers().call_as_layer(op, args, keywords)
         definition = self._definition
         args, keywords = arguments.restore_keywords(definition, len(bound), args, keywords)
         keywords = arguments.capture_keywords(definition, len(bound) + len(args), keywords)
@@ -158,6 +160,11 @@ class CustomOp(DefinedOp):
 
     def __repr__(self) -> str:
         return f"<tfgrad2 op {self._definition.name!r}>"
+
+
+def keras_layers() -> Any:
+    """The module that turns a call into a Keras layer. It builds on this one, so it is imported late."""
+    return importlib.import_module("tfgrad2.keras.symbolic")
 
 
 def _apply(call: Call, mapped: Any, plans: Plans, *args: Any) -> Any:

@@ -10,7 +10,7 @@ from tests.compat import stock
 from tests.compat.stock import assert_as_in_tf1
 from tests.support import assert_close, raises
 from tfgrad2 import ContractError, OverrideWarning, compat
-from tfgrad2._tf.hooks import registry
+from tfgrad2.overrides._tf import op_tables
 from tfgrad2.testing import run
 
 X = [0.3, -1.6]
@@ -125,7 +125,7 @@ def test_registering_at_every_step_does_not_grow_the_registry():
         for factor in range(count):
             step(float(factor))
         gc.collect()
-        return len(registry.gradient_names())
+        return len(op_tables.gradient_names())
 
     assert names_after(1) == names_after(30)
 

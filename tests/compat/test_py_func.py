@@ -11,7 +11,7 @@ from tests.compat.stock import assert_as_in_tf1
 from tests.contract.ops import gradient_of
 from tests.support import TF, assert_close, raises
 from tfgrad2 import ContractError, OverrideWarning, UnsupportedError, compat
-from tfgrad2._tf.hooks import registry
+from tfgrad2.overrides._tf import op_tables
 from tfgrad2.testing import run
 
 X = [3.0, 4.0]
@@ -350,7 +350,7 @@ def test_ten_thousand_eager_calls_leave_nothing_behind():
 
     call(0)
     native(0)
-    names = registry.gradient_names()
+    names = op_tables.gradient_names()
     tracemalloc.start()
     try:
         # Some releases keep 16 to 340 bytes for each tensor that they make.
@@ -358,7 +358,7 @@ def test_ten_thousand_eager_calls_leave_nothing_behind():
         ours = growth(call, 10_000)
     finally:
         tracemalloc.stop()
-    assert set(registry.gradient_names()) <= set(names)
+    assert set(op_tables.gradient_names()) <= set(names)
     assert ours - own < 50_000  # Five bytes a call, where the smallest object takes sixteen.
 
 

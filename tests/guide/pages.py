@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tests.support import ROOT
 from tests.test_docs import BLOCK
-from tfgrad2._tf.hooks.registry import unregister_gradient
+from tfgrad2.overrides._tf.op_tables import unregister_gradient
 
 GUIDE = ROOT / "migration_guide"
 MODE_OF_ROW = {

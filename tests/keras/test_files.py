@@ -226,7 +226,6 @@ LOAD = """
 
     from tests.keras import ops
     from tests.keras.support import X, observe
-    assert "tfgrad2.keras" not in sys.modules
     models = [tf.keras.models.load_model(path) for path in files]
     found = []
     for model in [*models, load_folder()]:

@@ -33,9 +33,9 @@ Done = namedtuple("Done", "status out err")
 @contextlib.contextmanager
 def forgetting(*folders):
     """Afterwards, forget the modules from `folders` and the gradient names that they registered."""
-    from tfgrad2._tf.hooks import registry
+    from tfgrad2.overrides._tf import op_tables
 
-    known, path = set(registry.gradient_names()), list(sys.path)
+    known, path = set(op_tables.gradient_names()), list(sys.path)
     try:
         yield
     finally:
@@ -44,9 +44,9 @@ def forgetting(*folders):
             if str(vars(module).get("__file__") if module else "").startswith(tuple(map(str, folders))):
                 del sys.modules[name]
         text = "".join(file.read_text("utf-8") for folder in folders for file in folder.rglob("*.py"))
-        for name in set(registry.gradient_names()) - known:
+        for name in set(op_tables.gradient_names()) - known:
             if f'"{name}"' in text or name.startswith(("Flip", "Clip_", "Power_", "table_gradient")):
-                registry.unregister_gradient(name)
+                op_tables.unregister_gradient(name)
 
 
 @pytest.fixture

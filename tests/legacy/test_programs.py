@@ -16,8 +16,8 @@ import pytest
 import tensorflow as tf
 
 from tests.support import TF, assert_close
-from tfgrad2._tf.hooks import registry
 from tfgrad2.cli import main
+from tfgrad2.overrides._tf import op_tables
 from tfgrad2.testing import run
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tfgrad2.OverrideWarning")
 @contextlib.contextmanager
 def importable(folder):
     """Import programs from `folder`, and afterwards forget them and the names that they registered."""
-    known = set(registry.gradient_names())
+    known = set(op_tables.gradient_names())
     sys.path.insert(0, str(folder))
     try:
         yield importlib.import_module
@@ -39,9 +39,9 @@ def importable(folder):
         for path in folder.glob("*.py"):
             sys.modules.pop(path.stem, None)
         text = "".join(path.read_text() for path in folder.glob("*.py"))
-        for name in set(registry.gradient_names()) - known:
+        for name in set(op_tables.gradient_names()) - known:
             if f'"{name}"' in text:
-                registry.unregister_gradient(name)
+                op_tables.unregister_gradient(name)
 
 
 def assert_right(program, mode, function=None):
@@ -83,9 +83,9 @@ def ports(tmp_path_factory):
 def test_a_port_is_right_at_every_step(ports, name, mode):
     with importable(ports(migrate)) as load:
         assert_right(load(name), mode)
-        known = set(registry.gradient_names())
+        known = set(op_tables.gradient_names())
         assert_right(load(name), mode)
-        assert set(registry.gradient_names()) <= known or mode != "eager"
+        assert set(op_tables.gradient_names()) <= known or mode != "eager"
 
 
 @pytest.mark.once

@@ -18,7 +18,7 @@ from tests.overrides.support import (
     under,
 )
 from tests.support import TF, raises
-from tfgrad2._tf.hooks.state import suspended
+from tfgrad2._base.scopes import suspended
 from tfgrad2.testing import run
 
 REVERSE = {"Identity": lambda op, dy: -dy}

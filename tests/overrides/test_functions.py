@@ -21,7 +21,7 @@ from tests.overrides.support import (
     under,
 )
 from tests.support import TF, raises, run_python
-from tfgrad2._tf.hooks.state import suspended
+from tfgrad2._base.scopes import suspended
 from tfgrad2.testing import run
 
 SPEC = tf.TensorSpec([3], tf.float32)

@@ -23,8 +23,8 @@ from tests.overrides.support import (
     under,
 )
 from tests.support import TF, raises, run_python
-from tfgrad2._tf.hooks import eager, functions, origin, patches, registry
 from tfgrad2.overrides import self_check
+from tfgrad2.overrides._tf import eager, function_hooks, op_tables, origin, patches
 from tfgrad2.overrides.scope import Scope, innermost_rule
 
 RELU = {"Relu": triple}
@@ -230,8 +230,8 @@ def test_fresh_rules_are_freed_and_register_nothing(kind):
         "concrete": inner.get_concrete_function(tf.constant(X)),
     }[kind]
     gradient(under(RELU, traced(relu)))
-    registered, rules = set(registry.gradient_names()), weakref.WeakSet()
-    for _ in range(3 * functions.KEPT_TWINS):
+    registered, rules = set(op_tables.gradient_names()), weakref.WeakSet()
+    for _ in range(3 * function_hooks.KEPT_TWINS):
 
         def rule(op, dy):
             return triple(op, dy)
@@ -240,8 +240,8 @@ def test_fresh_rules_are_freed_and_register_nothing(kind):
         assert gradient(under({"Relu": rule}, function)) == TRIPLED
     for _ in range(3):  # A graph's finaliser releases the functions that it calls.
         gc.collect()
-    assert len(rules) <= (1 if kind == "eager" else functions.KEPT_TWINS)
-    assert set(registry.gradient_names()) <= registered
+    assert len(rules) <= (1 if kind == "eager" else function_hooks.KEPT_TWINS)
+    assert set(op_tables.gradient_names()) <= registered
 
 
 class TestSelfCheck:

@@ -13,6 +13,13 @@ from typing import Any, Mapping, Sequence
 
 #: For each module that pickles name and that is gone: where its names live now, as "module:name".
 _FORMER: dict[str, dict[str, str]] = {
+    "_op.layers": {},
+    "_op.layers.classes": {"_new": "keras.classes:_new", "_run": "keras.classes:_run"},
+    "_op.layers.layer_call": {
+        "InputSlot": "keras.layer_call:InputSlot",
+        "LayerCall": "keras.layer_call:LayerCall",
+    },
+    "_op.layers.record": {"Record": "keras.record:Record"},
     "boundary": {},
     "boundary.eagerly": {"OnArrays": "_op.on_arrays:OnArrays"},
     "boundary.forward": {"Forward": "_op.results:Forward"},
@@ -20,9 +27,9 @@ _FORMER: dict[str, dict[str, str]] = {
     "export.names": {"Named": "_op.export.names:Named"},
     "language": {"TensorFlowCode": "_base.functions:TensorFlowCode", "tf_fn": "_base.functions:tf_fn"},
     "layers": {},
-    "layers.classes": {"_new": "_op.layers.classes:_new", "_run": "_op.layers.classes:_run"},
-    "layers.plan": {"Plan": "_op.layers.layer_call:LayerCall", "Slot": "_op.layers.layer_call:InputSlot"},
-    "layers.record": {"Record": "_op.layers.record:Record"},
+    "layers.classes": {"_new": "keras.classes:_new", "_run": "keras.classes:_run"},
+    "layers.plan": {"Plan": "keras.layer_call:LayerCall", "Slot": "keras.layer_call:InputSlot"},
+    "layers.record": {"Record": "keras.record:Record"},
     "numeric": {},
     "numeric.differences": {"_FiniteDifference": "gradients.numeric.differences:_FiniteDifference"},
     "numeric.options": {"Options": "gradients.numeric.options:Options"},

@@ -16,8 +16,7 @@ from tfgrad2._op import arguments, array_habits, closures, conform, guard, lost_
 from tfgrad2._op.call import Call
 from tfgrad2._op.plan import Plan
 from tfgrad2._op.results import fresh
-from tfgrad2._tf import graphs, tape, walks
-from tfgrad2._tf.hooks import captures
+from tfgrad2._tf import captures, graphs, tape, walks
 from tfgrad2._tf.purpose import in_reverse_mode
 from tfgrad2._tf.tensors import is_differentiable, is_eager
 from tfgrad2.errors import ContractError, Error

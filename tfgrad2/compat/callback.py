@@ -14,12 +14,10 @@ from tfgrad2 import routes
 from tfgrad2._op import guard
 from tfgrad2._tf import callbacks, graphs, tape, tensors
 from tfgrad2._tf.autograph import unconverted
-from tfgrad2._tf.hooks import state, tags
-from tfgrad2._tf.hooks.eager import EagerOp, record, stand_in
-from tfgrad2._tf.hooks.state import current, using
 from tfgrad2.compat.named_gradients import Gradient, as_rule, require_gradient
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.overrides import self_check
+from tfgrad2.overrides.hooks import EagerOp, current, record, stand_in, state, tags, using
 from tfgrad2.overrides.rules import in_rule
 
 #: The error of the `PyFunc` op for each exception of its function.

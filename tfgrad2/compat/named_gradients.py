@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from tfgrad2._tf import graphs
 from tfgrad2._tf.autograph import unconverted
-from tfgrad2._tf.hooks import registry
 from tfgrad2.errors import ContractError
+from tfgrad2.overrides.hooks import op_tables
 from tfgrad2.overrides.rules import AsRegistered, Forwarder, Rule, RuleFunction
 from tfgrad2.overrides.scope import Scope
 
@@ -82,7 +82,7 @@ def RegisterGradient(op_type: str) -> Callable[[G], G]:
         try:
             _register_forwarder(name)
         except KeyError:  # The name has its forwarder already, or is stock code's and keeps its function.
-            if name not in _latest and registry.is_op_type(name):
+            if name not in _latest and op_tables.is_op_type(name):
                 raise ContractError(
                     f"The op {name} has a gradient already. To replace it, use "
                     f"tfgrad2.compat.gradient_override_map({{{name!r}: function}})."
@@ -118,7 +118,7 @@ def register_to_random_name(grad_f: Gradient) -> str:
     name = _random[text] = _RandomName(text)
     name.gradient = gradient
     _register_forwarder(text)
-    weakref.finalize(name, registry.unregister_gradient, text)
+    weakref.finalize(name, op_tables.unregister_gradient, text)
     if not tf.executing_eagerly():
         graphs.keep_alive(name)
     return name

@@ -12,9 +12,9 @@ from typing import Any, ContextManager, Iterable
 import tensorflow as tf
 
 from tfgrad2._base import v1_imports
+from tfgrad2._base.frames import module_of
 from tfgrad2._tf import stock
 from tfgrad2._tf.autograph import unconverted
-from tfgrad2._tf.hooks.state import module_of
 from tfgrad2.compat.callback import py_func
 from tfgrad2.compat.named_gradients import RegisterGradient, gradient_override_map
 from tfgrad2.errors import ContractError

@@ -8,17 +8,16 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from tfgrad2._base.functions import named_after, tf_fn
+from tfgrad2._base.scopes import suspended
 from tfgrad2._tf import tape
 from tfgrad2._tf.autograph import unconverted
-from tfgrad2._tf.hooks.eager import EagerOp
-from tfgrad2._tf.hooks.matching import behind_custom_gradient
-from tfgrad2._tf.hooks.state import suspended
 from tfgrad2._tf.tensors import is_differentiable, node_name
 from tfgrad2.compat.callback import py_func
 from tfgrad2.compat.named_gradients import Gradient, as_rule, require_gradient
 from tfgrad2.core import with_gradient
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.op import Op
+from tfgrad2.overrides.hooks import EagerOp, behind_custom_gradient
 from tfgrad2.routes import attach
 
 Function = Callable[..., Any]

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import numbers
-from typing import Any, Callable
+from typing import Any, Callable, cast
 
 import numpy as np
 import tensorflow as tf
 
 from tfgrad2._base import pickles, structure
-from tfgrad2._base.functions import tf_fn
-from tfgrad2._op import layers
+from tfgrad2._base.functions import F, named_after, tf_fn
 from tfgrad2._op.export import names
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.tensors import is_differentiable, widened
-from tfgrad2.core import with_gradient
+from tfgrad2.core import keras_layers, with_gradient
 from tfgrad2.errors import ContractError
 from tfgrad2.op import Op
 
@@ -82,7 +82,28 @@ _clip_by_value = _backward_only("clip_gradient", _within_value, _same_tangent)
 _clip_by_norm = _backward_only("clip_gradient", _within_norm, _same_tangent)
 
 
-@layers.recipe("reverse_gradient")
+def _recipe(name: str) -> Callable[[F], F]:
+    """Mark a function of `x` that Keras files store as `name`. It trains no variable that it is given."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+        index = list(signature.parameters).index("x")
+
+        def call(*args: Any, **keywords: Any) -> Any:
+            layers = keras_layers()
+            if layers.has_symbolic(args[index : index + 1] or (keywords.get("x"),)):
+                return layers.call_as_layer(call, args, keywords)
+            return function(*args, **keywords)
+
+        names.recipes[name] = named_after(function, call)
+        if not function.__name__.startswith("_"):
+            call.__module__ = "tfgrad2"  # Where pickles find it, wherever it is defined.
+        return cast(F, unconverted(call))
+
+    return decorate
+
+
+@_recipe("reverse_gradient")
 def reverse_gradient(x: Any, scale: Any = 1.0) -> Any:
     """`x`, with its gradient multiplied by `-scale`. `scale` may be a variable.
 
@@ -92,7 +113,7 @@ def reverse_gradient(x: Any, scale: Any = 1.0) -> Any:
     return _reverse(x, scale)
 
 
-@layers.recipe("scale_gradient")
+@_recipe("scale_gradient")
 def scale_gradient(x: Any, scale: Any) -> Any:
     """`x`, with its gradient multiplied by `scale`, which may be a variable and broadcasts to `x`.
 
@@ -102,7 +123,7 @@ def scale_gradient(x: Any, scale: Any) -> Any:
     return _scale(x, scale)
 
 
-@layers.recipe("clip_gradient")
+@_recipe("clip_gradient")
 def clip_gradient(x: Any, value: Any = None, *, norm: Any = None) -> Any:
     """`x`, with its gradient clipped to `[-value, value]`, or scaled down to an L2 norm of at most `norm`.
 
@@ -169,7 +190,7 @@ def _exported(fn: Callable[..., Any], export_name: Any) -> Callable[..., Any]:
         return fn
     if not (isinstance(export_name, str) and export_name):
         raise ContractError(f"export_name= must be a string that is not empty, but got {export_name!r}.")
-    layers.register()
+    keras_layers().register()
     return names.Named(fn, export_name)
 
 
@@ -180,7 +201,7 @@ def _check_range(clip: tuple[Any, ...]) -> None:
         raise ContractError(f"A tuple as clip= is a range (low, high) with low <= high, but got {clip}.")
 
 
-@layers.recipe("straight_through")
+@_recipe("straight_through")
 def _call_straight_through(_fn: Callable[..., Any], _clip: Any, x: Any, *rest: Any, **keywords: Any) -> Any:
     if isinstance(_clip, tuple):
         limits = [side * np.inf if end is None else end for side, end in zip((-1, 1), _clip)]

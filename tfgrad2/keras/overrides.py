@@ -9,8 +9,8 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from tfgrad2._tf.autograph import unconverted
-from tfgrad2._tf.hooks import layers
 from tfgrad2.errors import ContractError, UnsupportedError
+from tfgrad2.overrides.hooks import layers
 from tfgrad2.overrides.scope import KerasLayer, RuleMapping, Scope
 
 _STEPS = ("train_step", "test_step", "predict_step", "compute_loss")

@@ -7,8 +7,8 @@ import types
 from typing import Any, Callable, TypeVar, cast
 
 from tfgrad2._base.functions import named_after
-from tfgrad2._tf.hooks.activation import Block, Steps
 from tfgrad2.errors import ContractError
+from tfgrad2.overrides._tf.activation import Block, Steps
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from tfgrad2._tf.hooks.state import LIBRARIES
+from tfgrad2._base.frames import LIBRARIES
 
 _MOST_VALUES = 500
 _MOST_BYTES = 1 << 20

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Sequence, Tuple
 
-from tfgrad2._tf.hooks import registry
 from tfgrad2.errors import ContractError
+from tfgrad2.overrides._tf import op_tables
 
 
 class _Tensors(Tuple[Any, ...]):
@@ -58,7 +58,7 @@ class OverriddenOp:
                 f"default_gradient of {self.type} takes one dy per output, {len(self.outputs)}, "
                 f"but got {len(dys)}."
             )
-        gradients = as_list(registry.own_gradient(self._op, *dys))
+        gradients = as_list(op_tables.own_gradient(self._op, *dys))
         return gradients[0] if len(gradients) == 1 else tuple(gradients)
 
     if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept every misspelt name.

@@ -8,9 +8,9 @@ import re
 from dataclasses import dataclass
 from typing import Collection, Iterator
 
-from tfgrad2._tf.hooks import registry, state
-from tfgrad2._tf.hooks.state import Note, Table, Within
 from tfgrad2.errors import ContractError
+from tfgrad2.overrides._tf import op_tables, state
+from tfgrad2.overrides._tf.state import Note, Table, Within
 from tfgrad2.overrides.rules import suggest
 
 RECTIFIERS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu")
@@ -62,7 +62,7 @@ class Policy:
 def report(table: Table, notes: Collection[Note], policy: Policy) -> None:
     """Warn of what a closed scope missed, or raise if it is strict."""
     ops = _Ops(table, notes)
-    quiet = policy.tolerant and not registry.eager_is_enabled()
+    quiet = policy.tolerant and not op_tables.eager_is_enabled()
     unseen = any(note.subject == state.UNSEEN for note in notes)
     unmatched = [] if unseen else [key for key in table.gradients if key not in ops.matched]
     absent = [] if policy.partial or unseen else list(_absent_layers(table.within, notes))
@@ -161,7 +161,7 @@ class _Ops:
         for key in unknown:
             nearest = difflib.get_close_matches(key.lower(), by_lower_case, 1, 0.8)
             if nearest or nothing_matched:
-                known = [by_lower_case[nearest[0]]] if nearest else registry.op_types()
+                known = [by_lower_case[nearest[0]]] if nearest else op_tables.op_types()
                 yield f"The rule for {key!r} matched no op: that is no op type.{suggest(key, known)}"
 
     def uncovered_rectifiers(self) -> Iterator[str]:

@@ -12,12 +12,12 @@ from typing_extensions import Protocol
 
 from tfgrad2._base import observers
 from tfgrad2._tf import vectorize
-from tfgrad2._tf.hooks import registry
-from tfgrad2._tf.hooks.eager import EagerOp, may_depend_on
-from tfgrad2._tf.hooks.state import Gradient, using, warn
 from tfgrad2._tf.tensors import is_differentiable
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.overrides import forward_mode
+from tfgrad2.overrides._tf import op_tables
+from tfgrad2.overrides._tf.eager import EagerOp, may_depend_on
+from tfgrad2.overrides._tf.state import Gradient, using, warn
 from tfgrad2.overrides.fingerprint import fingerprint
 from tfgrad2.overrides.overridden_op import OverriddenOp, as_list
 
@@ -78,7 +78,7 @@ class Rule:
         """The rule for a scope that opens now, which a later registration of its name does not change."""
         if not isinstance(self.rule, str):
             return Rule(self.rule, None, tolerant)
-        entry = registry.find_gradient(self.rule) if tolerant else resolve(self.rule)
+        entry = op_tables.find_gradient(self.rule) if tolerant else resolve(self.rule)
         return Rule(
             AsRegistered(entry.latest()) if isinstance(entry, Forwarder) else self.rule, self.rule, tolerant
         )
@@ -101,7 +101,7 @@ class Rule:
         try:
             result = function(view, *cotangents)
         except RuntimeError as error:
-            if not (tf.executing_eagerly() and registry.is_refusal_of_tf_gradients(error)):
+            if not (tf.executing_eagerly() and op_tables.is_refusal_of_tf_gradients(error)):
                 raise
             result = self._traced(function, op, cotangents)
         finally:
@@ -166,7 +166,7 @@ class Rule:
         if gradient.dtype.is_complex and not x.dtype.is_complex:
             raise self._error(op, f"returned a complex gradient for input {index}, which is real")
         is_known = gradient.shape.is_fully_defined() and x.shape.is_fully_defined()
-        if not is_known and (not self.tolerant or registry.eager_is_enabled()):  # A TF1 graph broadcasts.
+        if not is_known and (not self.tolerant or op_tables.eager_is_enabled()):  # A TF1 graph broadcasts.
             problem = self._error(op, f"returned another shape for input {index} than that input has")
             gradient = _checked_at_run_time(gradient, x, f"ContractError: {problem}")
         return _own_tensor(gradient, op) if gradient.dtype == dtype else tf.cast(gradient, dtype)
@@ -215,10 +215,10 @@ class Rule:
 
 def resolve(name: str) -> Gradient:
     """The gradient function that `tf.RegisterGradient` or a built-in op has under `name`."""
-    gradient = registry.find_gradient(name)
+    gradient = op_tables.find_gradient(name)
     if gradient is None:
         raise ContractError(
-            f"No gradient is registered under the name {name!r}.{suggest(name, registry.gradient_names())} "
+            f"No gradient is registered under the name {name!r}.{suggest(name, op_tables.gradient_names())} "
             "Register it with tf.RegisterGradient, or pass the function itself."
         )
     return gradient

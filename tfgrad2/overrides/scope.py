@@ -11,11 +11,11 @@ from typing import Any, Callable, Iterable, Mapping, TypeVar, Union, cast
 from typing_extensions import Protocol
 
 from tfgrad2._tf.autograph import unconverted
-from tfgrad2._tf.hooks import eager, layers, origin, registry, state
-from tfgrad2._tf.hooks.activation import Activation, Block
-from tfgrad2._tf.hooks.state import Note, Rules, Table, Within
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.overrides import self_check
+from tfgrad2.overrides._tf import eager, layers, op_tables, origin, state
+from tfgrad2.overrides._tf.activation import Activation, Block
+from tfgrad2.overrides._tf.state import Note, Rules, Table, Within
 from tfgrad2.overrides.decorator import decorated
 from tfgrad2.overrides.report import Policy, report
 from tfgrad2.overrides.rules import Rule, RuleFunction, suggest
@@ -71,7 +71,7 @@ class Scope(Block):
             )
         self._gradients: dict[str, Rule | None] = {}
         for key, rule in rules.items():
-            if tolerant and isinstance(key, str) and not registry.is_op_type(key):
+            if tolerant and isinstance(key, str) and not op_tables.is_op_type(key):
                 self._unknown += (key,)
                 continue
             _check_entry(key, rule)
@@ -102,8 +102,8 @@ def _check_entry(key: object, rule: object) -> None:
         raise ContractError(
             f"The keys of override_gradients are op types such as 'Relu', but one is {key!r}."
         )
-    if not registry.is_op_type(key):
-        raise ContractError(f"TensorFlow has no op of type {key!r}.{suggest(key, registry.op_types())}")
+    if not op_tables.is_op_type(key):
+        raise ContractError(f"TensorFlow has no op of type {key!r}.{suggest(key, op_tables.op_types())}")
     if not (rule is None or isinstance(rule, str) or callable(rule)):
         raise ContractError(
             f"The rule for {key} must be a function rule(op, *dys), the name of a gradient, or None, "
@@ -113,7 +113,7 @@ def _check_entry(key: object, rule: object) -> None:
 
 def _check_reachable(key: str) -> None:
     # Eager tf.stop_gradient hides its op from every tape.
-    if _PLUMBING.fullmatch(key) or (key == "StopGradient" and registry.eager_is_enabled()):
+    if _PLUMBING.fullmatch(key) or (key == "StopGradient" and op_tables.eager_is_enabled()):
         raise UnsupportedError(
             f"The gradient of {key} cannot be overridden, because tapes do not see that op in every mode. "
             "Wrap the code in tfgrad2.with_gradient instead."
@@ -148,7 +148,7 @@ class _Opening(Activation):
         if self._policy.tolerant and not self._policy.partial and self._table.construction is None:
             self._table = Table(self._table.gradients, self._table.within, layers.Construction(path))
         stock = {
-            key: name for key, name in registry.stock_overrides().items() if key in self._table.gradients
+            key: name for key, name in op_tables.stock_overrides().items() if key in self._table.gradients
         }
         if outer is None:
             return Rules((self._table,), path, self._notes, stock, self)

@@ -9,14 +9,20 @@ from typing import Any, Callable, Iterator
 import tensorflow as tf
 
 from tfgrad2._tf import extras
-from tfgrad2._tf.hooks import extent, functions, graphs, patches, registry  # noqa: F401 (they declare hooks)
-from tfgrad2._tf.hooks.activation import carry
-from tfgrad2._tf.hooks.state import Lifetime, Rules, Table
+from tfgrad2.overrides._tf import (
+    extent,  # noqa: F401 (they declare hooks)
+    function_hooks,  # noqa: F401 (they declare hooks)
+    graph_hooks,  # noqa: F401 (they declare hooks)
+    op_tables,
+    patches,
+)
+from tfgrad2.overrides._tf.activation import carry
+from tfgrad2.overrides._tf.state import Lifetime, Rules, Table
 from tfgrad2.overrides.rules import Rule
 
 
 def require_working_hooks() -> None:
-    problem = _first_problem(registry.eager_is_enabled())
+    problem = _first_problem(op_tables.eager_is_enabled())
     if problem is not None:
         raise patches.unsupported(problem)
 

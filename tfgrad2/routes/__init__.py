@@ -8,8 +8,8 @@ import tensorflow as tf
 from typing_extensions import Literal
 
 from tfgrad2._base import structure
+from tfgrad2._base.scopes import suspended
 from tfgrad2._tf import graphs, purpose, tape, vectorize
-from tfgrad2._tf.hooks.state import suspended
 from tfgrad2._tf.purpose import Purpose
 from tfgrad2._tf.tensors import is_differentiable, node_name
 from tfgrad2.errors import UnsupportedError

@@ -10,8 +10,8 @@ from typing import Any, Callable, List
 import tensorflow as tf
 
 from tfgrad2._base import structure
+from tfgrad2._base.scopes import suspended
 from tfgrad2._tf import graphs, purpose, registry, tape, vectorize, walks
-from tfgrad2._tf.hooks.state import suspended
 from tfgrad2._tf.purpose import Purpose
 from tfgrad2._tf.tensors import is_differentiable, node_name
 from tfgrad2.errors import ContractError, UnsupportedError

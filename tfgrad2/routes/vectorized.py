@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfgrad2._base import structure
+from tfgrad2._base.scopes import suspended
 from tfgrad2._tf import registry, vectorize, walks
-from tfgrad2._tf.hooks.state import suspended
 from tfgrad2._tf.purpose import Purpose
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.routes import v1

@@ -11,6 +11,9 @@ from tfgrad2._base import pickles
 from tfgrad2._base.functions import Wrapper
 from tfgrad2.errors import ContractError
 
+#: The recipes, such as `reverse_gradient`, by the names under which Keras files store them.
+recipes: dict[str, Callable[..., Any]] = {}
+
 _lock = threading.Lock()
 _names: weakref.WeakKeyDictionary[Any, tuple[str, object]] = weakref.WeakKeyDictionary()
 

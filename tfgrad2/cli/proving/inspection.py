@@ -14,9 +14,9 @@ import tensorflow as tf
 
 from tfgrad2._base.functions import unmarked
 from tfgrad2._tf import stock
-from tfgrad2._tf.hooks import registry
 from tfgrad2.cli.proving.recording import digest
 from tfgrad2.compat import named_gradients
+from tfgrad2.overrides.hooks import op_tables
 from tfgrad2.overrides.rules import AsRegistered
 
 _OBJECTS = 5000  # The most that a search for data looks at.
@@ -26,7 +26,7 @@ _NO_DATA = ("builtins", "numpy", "scipy", "math")  # Their functions and classes
 def function_of(rule: Any) -> Any:
     """The user's function behind a rule, which may be a registered name."""
     if isinstance(rule, str):
-        return named_gradients.registered_function(rule) or registry.find_gradient(rule)
+        return named_gradients.registered_function(rule) or op_tables.find_gradient(rule)
     if isinstance(rule, AsRegistered):
         return rule.__func__ if rule.__self__ is None else types.MethodType(rule.__func__, rule.__self__)
     return unmarked(rule)
@@ -49,7 +49,7 @@ def module_of(function: Any) -> str:
 
 def name_of(function: Any, label: str | None = None) -> str:
     """The function's name, or that of the built-in gradient `label`. A label of the user's may be random."""
-    is_builtin = registry.is_op_type(label)
+    is_builtin = op_tables.is_op_type(label)
     if is_builtin and (function is None or stock.is_library(module_of(function))):
         return str(label)
     return _innermost(function).__name__

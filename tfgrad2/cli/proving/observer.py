@@ -14,12 +14,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfgrad2._base import observers
-from tfgrad2._tf import backward_passes, stock, taps
-from tfgrad2._tf.hooks import registry
-from tfgrad2._tf.hooks.state import suspended
+from tfgrad2._base.scopes import suspended
+from tfgrad2._tf import stock
 from tfgrad2.cli.proving import inspection
+from tfgrad2.cli.proving._tf import backward_passes, taps
 from tfgrad2.cli.proving.recording import Sample
 from tfgrad2.cli.proving.values import Template, value_of
+from tfgrad2.overrides.hooks import op_tables
 
 Function = Callable[..., Any]
 
@@ -96,7 +97,7 @@ class Observer:
         return original(graph, op_type_map)
 
     def _stock_override(self, op: Any, label: str, registered: Function | None) -> Function | None:
-        entry, is_builtin = (op.type, label), registry.is_op_type(label)
+        entry, is_builtin = (op.type, label), op_tables.is_op_type(label)
         scopes = self.stock_maps.get(entry, [])
         if registered is None:
             if is_builtin:  # As in {"Floor": "StopGradient"}.
@@ -105,7 +106,7 @@ class Observer:
             return None
         function = inspection.function_of(label)
         is_librarys = stock.is_library(inspection.module_of(function)) and not (is_builtin or scopes)
-        if is_librarys or registered is not registry.find_gradient(label):  # The latter leads to a Rule.
+        if is_librarys or registered is not op_tables.find_gradient(label):  # The latter leads to a Rule.
             return registered
 
         def gradient(op: Any, *dys: Any) -> Any:

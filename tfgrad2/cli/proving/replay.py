@@ -9,12 +9,12 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfgrad2._tf import backward_passes
-from tfgrad2._tf.hooks.eager import EagerOp
+from tfgrad2.cli.proving._tf import backward_passes
 from tfgrad2.cli.proving.observer import Use
 from tfgrad2.cli.proving.recording import Sample, Value
 from tfgrad2.cli.proving.values import tensor_of, value_of
 from tfgrad2.cli.proving.watched import one_line
+from tfgrad2.overrides.hooks import EagerOp
 
 NO_SAMPLES = "it ran only where no values can be read: under XLA, in a Jacobian or in vectorized_map"
 _FILLERS = (0.75, -7.5)

@@ -8,8 +8,8 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfgrad2._tf.hooks import registry
 from tfgrad2.cli.proving.recording import Sample, Value
+from tfgrad2.overrides.hooks import op_tables
 
 _STORED_ATTRIBUTES = {
     "bool": bool,
@@ -62,7 +62,7 @@ def _spec(tensor: Any) -> tuple[Any, Any]:
 
 def _attributes(op: Any) -> dict[str, Any]:
     """Those that JSON can hold, but for a callback's token, which means nothing to another process."""
-    definition = op.type and registry.op_def(op.type)
+    definition = op.type and op_tables.op_def(op.type)
     found = {}
     for attribute in definition.attr if definition else ():
         is_list = attribute.type.startswith("list(")

@@ -8,12 +8,20 @@ from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
 
-from tfgrad2._tf import graphs
-from tfgrad2._tf.hooks import captures, logits, matching, nodes, origin, tags
-from tfgrad2._tf.hooks.patches import PrivateModule
-from tfgrad2._tf.hooks.state import LAYER, RECTIFIER, STORED_GRADIENTS, UNCLEAR_NAME, LayerId, Override, Rules
+from tfgrad2._tf import captures, graphs
 from tfgrad2._tf.version import VERSION
 from tfgrad2.errors import UnsupportedError
+from tfgrad2.overrides._tf import logits, matching, nodes, origin, tags
+from tfgrad2.overrides._tf.patches import PrivateModule
+from tfgrad2.overrides._tf.state import (
+    LAYER,
+    RECTIFIER,
+    STORED_GRADIENTS,
+    UNCLEAR_NAME,
+    LayerId,
+    Override,
+    Rules,
+)
 
 function_lib = PrivateModule("eager.function", "ConcreteFunction")
 wrap_function = PrivateModule("eager.wrap_function", "WrappedFunction")

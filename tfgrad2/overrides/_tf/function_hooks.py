@@ -16,9 +16,9 @@ from typing import Any, Callable, Hashable
 import tensorflow as tf
 
 from tfgrad2._tf import graphs
-from tfgrad2._tf.hooks import eager, origin, stored
-from tfgrad2._tf.hooks.patches import HookedCall, PrivateModule, find, hook
-from tfgrad2._tf.hooks.state import BUILDING, Lifetime, Note, Rules, using, warn
+from tfgrad2.overrides._tf import eager, origin, stored
+from tfgrad2.overrides._tf.patches import HookedCall, PrivateModule, find, hook
+from tfgrad2.overrides._tf.state import BUILDING, Lifetime, Note, Rules, using, warn
 
 def_function = PrivateModule("eager.def_function", "Function")
 wrap_function = PrivateModule("eager.wrap_function", "VariableHolder")

@@ -10,9 +10,9 @@ from typing import Any, Iterator
 
 import tensorflow as tf
 
+from tfgrad2._base.frames import LIBRARIES, module_of
 from tfgrad2._tf import graphs
-from tfgrad2._tf.hooks.patches import PrivateModule
-from tfgrad2._tf.hooks.state import LIBRARIES, module_of
+from tfgrad2.overrides._tf.patches import PrivateModule
 
 function_lib = PrivateModule("eager.function", "ConcreteFunction")
 
@@ -22,7 +22,7 @@ _FORWARDING = (
     "tensorflow.python.autograph.",
     "tensorflow.python.ops.weak_tensor_ops",
     "tensorflow.python.util.",
-    "tfgrad2._tf.hooks.",
+    "tfgrad2.overrides._tf.",
 )
 _ROW_OPS = frozenset({"ConcatV2", "GatherV2", "Pack", "SplitV", "StridedSlice", "Unpack"})
 _BACKWARD_NAME = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")

@@ -6,10 +6,11 @@ import functools
 import numbers
 from typing import Any, Callable
 
-from tfgrad2._op.layers import classes, register
-from tfgrad2._op.layers.classes import OpLayer
 from tfgrad2.errors import ContractError
 from tfgrad2.gradients import recipes
+from tfgrad2.keras import classes
+from tfgrad2.keras.classes import OpLayer
+from tfgrad2.keras.symbolic import register
 
 
 @classes.add

@@ -8,7 +8,7 @@ from typing import Any, Collection, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from tfgrad2._tf.hooks import origin, registry, tags
+from tfgrad2.overrides._tf import op_tables, origin, tags
 
 #: For each resource argument of a function, the name of its variable, split at the slashes.
 Variables = Mapping[str, Sequence[str]]
@@ -19,7 +19,7 @@ _TENSORFLOWS = re.compile(r"(while|cond|map|Gelu|Tensordot|clip_by_value|batchno
 
 def dtypes(node: Any, side: str) -> Iterator[Any]:
     """The dtypes of a node's `"input_arg"` or `"output_arg"`."""
-    definition = registry.op_def(node.op)
+    definition = op_tables.op_def(node.op)
     defaults = {attr.name: attr.default_value for attr in getattr(definition, "attr", ())}
     for argument in getattr(definition, side, ()):
         name = argument.type_attr or argument.type_list_attr

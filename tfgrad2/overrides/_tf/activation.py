@@ -7,9 +7,10 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any, Callable, Generator, Iterator
 
-from tfgrad2._tf.hooks import eager, patches
-from tfgrad2._tf.hooks.state import Lifetime, Rules, current, current_task, innermost
+from tfgrad2._base.scopes import innermost
 from tfgrad2.errors import ContractError
+from tfgrad2.overrides._tf import eager, patches
+from tfgrad2.overrides._tf.state import Lifetime, Rules, current, current_task
 
 # Threads may share a list of callbacks: all of them on 2.0, and later those of a MirroredStrategy.
 _listeners: dict[object, list[Any]] = {}

@@ -12,9 +12,9 @@ import tensorflow as tf
 from tfgrad2._base import structure
 from tfgrad2._op.definition import definition_of
 from tfgrad2._op.export import names
-from tfgrad2._op.layers import functions
-from tfgrad2._tf import keras
 from tfgrad2._tf.tensors import is_eager
+from tfgrad2.keras import stored_functions
+from tfgrad2.keras._tf import packages
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class LayerCall:
         while isinstance(function, functools.partial):
             args, keywords = function.args + args, {**function.keywords, **keywords}
             function = function.func
-        if functions.is_recipe(function):
+        if stored_functions.is_recipe(function):
             keywords = structure.copy(dict(keywords), _as_constant)
         return LayerCall(
             function, structure.copy(args, _as_constant), structure.copy(dict(keywords), _copied)
@@ -56,22 +56,22 @@ class LayerCall:
 
     @property
     def variables(self) -> list[Any]:
-        return list({id(leaf): leaf for leaf in self.leaves() if keras.is_variable(leaf)}.values())
+        return list({id(leaf): leaf for leaf in self.leaves() if packages.is_variable(leaf)}.values())
 
     def trains(self, variable: Any) -> bool:
-        return variable.trainable and not functions.is_recipe(self.function)
+        return variable.trainable and not stored_functions.is_recipe(self.function)
 
     @property
     def compiles(self) -> bool:
         """Whether it is known to put no Python in the graph."""
         parts = map(names.unnamed, [self.function, *self.leaves()])
         ops = [op for op in map(definition_of, parts) if op is not None]
-        known = functions.is_recipe(self.function) or definition_of(self.function) is not None
+        known = stored_functions.is_recipe(self.function) or definition_of(self.function) is not None
         return known and not any(op.has_callback for op in ops)
 
     def run(self, inputs: Sequence[Any], weights: Sequence[Any]) -> Any:
         def fill(leaf: Any) -> Any:
-            if keras.is_variable(leaf):
+            if packages.is_variable(leaf):
                 return tf.convert_to_tensor(leaf)
             return inputs[leaf.index] if isinstance(leaf, InputSlot) else leaf
 
@@ -87,6 +87,6 @@ def _as_constant(leaf: Any) -> Any:
     """An array in the place of a constant tensor, since it serves in any graph and can be stored."""
     if is_eager(leaf):
         return np.array(leaf.numpy(), leaf.dtype.as_numpy_dtype)
-    if isinstance(leaf, tf.Tensor) and leaf.op.type == "Const" and not keras.is_symbolic(leaf):
+    if isinstance(leaf, tf.Tensor) and leaf.op.type == "Const" and not packages.is_symbolic(leaf):
         return np.array(tf.get_static_value(leaf), leaf.dtype.as_numpy_dtype)
     return _copied(leaf)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from tfgrad2._tf import graphs
-from tfgrad2._tf.hooks import layers, logits, matching, origin, stored, tags
-from tfgrad2._tf.hooks.patches import HookedCall, PrivateModule, hook
-from tfgrad2._tf.hooks.state import Rules, using
+from tfgrad2.overrides._tf import layers, logits, matching, origin, stored, tags
+from tfgrad2.overrides._tf.patches import HookedCall, PrivateModule, hook
+from tfgrad2.overrides._tf.state import Rules, using
 
 legacy_function = PrivateModule("framework.function", "_FuncGraph")
 

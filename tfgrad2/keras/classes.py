@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence, TypeVar
 import tensorflow as tf
 
 from tfgrad2._base import structure
-from tfgrad2._op.layers import functions, record
-from tfgrad2._op.layers.layer_call import LayerCall
-from tfgrad2._op.layers.weights import add as add_weight
-from tfgrad2._op.layers.weights import parse as parse_weights
-from tfgrad2._tf import graphs, keras
+from tfgrad2._tf import graphs
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.tensors import node_name
 from tfgrad2.errors import ContractError, UnsupportedError
+from tfgrad2.keras import record, stored_functions
+from tfgrad2.keras._tf import packages
+from tfgrad2.keras.layer_call import LayerCall
+from tfgrad2.keras.weights import add as add_weight
+from tfgrad2.keras.weights import parse as parse_weights
 
 if TYPE_CHECKING:
     from tensorflow.keras.layers import Layer as _Layer
@@ -56,7 +57,7 @@ class OpLayer(_Layer):
         self._start(record.Record(layer_call, parse_weights(weights)), kwargs)
 
     def _start(self, made_from: record.Record, options: dict[str, Any]) -> None:
-        layer_call, api = made_from.plan, keras.api(self._package)
+        layer_call, api = made_from.plan, packages.api(self._package)
         if api.backend.backend() != "tensorflow":
             raise UnsupportedError(
                 f"tfgrad2's layers need Keras's TensorFlow backend, but it is {api.backend.backend()!r}. "
@@ -69,13 +70,13 @@ class OpLayer(_Layer):
         with tf.name_scope(node_name(self.name)):  # HDF5 needs the weights' names to be unique.
             owned = [add_weight(self, api, name, value) for name, value in made_from.weights.items()]
         for index, variable in enumerate(layer_call.variables):
-            keras.track(self._package, self, variable, f"variable_{index}", layer_call.trains(variable))
+            packages.track(self._package, self, variable, f"variable_{index}", layer_call.trains(variable))
         self._record = made_from
         # As partials, these are out of the reach of Keras's attribute tracking.
         self._run = functools.partial(_run, layer_call, owned)
         self._twin = functools.partial(_new, made_from=made_from, options=options)
         self.supports_jit = layer_call.compiles
-        self.supports_masking = functions.is_recipe(layer_call.function)
+        self.supports_masking = stored_functions.is_recipe(layer_call.function)
         self.built = True
 
     @unconverted
@@ -86,10 +87,10 @@ class OpLayer(_Layer):
                 f"OpLayer(functools.partial(op, {key}=...))."
             )
         inputs = [inputs, *more] if more else inputs
-        for symbolic in filter(keras.is_symbolic, structure.flatten(inputs)):
-            self._join(keras.package_of(symbolic))
-        for other in keras.imported():
-            if other != self._package and self._record.weights and keras.in_call(other):
+        for symbolic in filter(packages.is_symbolic, structure.flatten(inputs)):
+            self._join(packages.package_of(symbolic))
+        for other in packages.imported():
+            if other != self._package and self._record.weights and packages.in_call(other):
                 raise UnsupportedError(
                     f"{self.name} is a layer of {self._package}, so the {other} layer that calls it would "
                     f"not train its weights. {_CHOOSE}."
@@ -125,7 +126,7 @@ class OpLayer(_Layer):
 
     def compute_output_spec(self, inputs: Any) -> Any:
         """For Keras 3, which otherwise gives each output the layer's dtype."""
-        api = keras.api(self._package)
+        api = packages.api(self._package)
 
         def symbolic(spec: Any) -> Any:
             if spec.shape.rank is None:
@@ -141,11 +142,13 @@ class OpLayer(_Layer):
         dtype = self._float_dtype()
         specs = structure.map_leaves(lambda shape: tf.TensorSpec(shape, dtype), input_shape, _is_shape)
         shapes = structure.map_leaves(lambda spec: spec.shape, self._trace(specs))
-        return structure.map_leaves(tuple, shapes) if keras.is_keras_3(self._package) else shapes
+        return structure.map_leaves(tuple, shapes) if packages.is_keras_3(self._package) else shapes
 
     def _float_dtype(self) -> Any:
         """The dtype to compute in. Without a policy, Keras 2 has none before the first call."""
-        return getattr(self, "compute_dtype", None) or self.dtype or keras.api(self._package).backend.floatx()
+        return (
+            getattr(self, "compute_dtype", None) or self.dtype or packages.api(self._package).backend.floatx()
+        )
 
     def get_config(self) -> dict[str, Any]:
         if self._builds_itself():
@@ -167,7 +170,7 @@ class OpLayer(_Layer):
 
     def __repr__(self) -> str:
         # It is all that we can add to the error of a Sequential model of another Keras.
-        note = f", a layer of {self._package}. {_CHOOSE}" if len(keras.imported()) > 1 else ""
+        note = f", a layer of {self._package}. {_CHOOSE}" if len(packages.imported()) > 1 else ""
         return f"<{type(self).__qualname__} name={self.name}{note}>"
 
 
@@ -185,10 +188,10 @@ def of(package: str) -> dict[str, Any]:
     """The layers for one Keras package, by name, and registered with it."""
     made = _made.setdefault(package, {})
     for cls in _templates[len(made) :]:
-        base = made.get("OpLayer", keras.api(package).layers.Layer)
+        base = made.get("OpLayer", packages.api(package).layers.Layer)
         members = {"_package": package, "__module__": "tfgrad2.keras", "__doc__": cls.__doc__}
         made[cls.__name__] = type(base)(cls.__name__, (cls, base), members)
-        keras.register(package, made[cls.__name__])
+        packages.register(package, made[cls.__name__])
     return made
 
 
@@ -200,7 +203,7 @@ def _new(cls: Any, made_from: record.Record, options: dict[str, Any]) -> Any:
 
 def _unique_name(api: Any, layer_call: LayerCall) -> str:
     # Keras counts its own names apart, so the prefix keeps an op called "add" clear of an `Add` layer.
-    name = f"op_{node_name(functions.label(layer_call.function))}"
+    name = f"op_{node_name(stored_functions.label(layer_call.function))}"
     count = api.backend.get_uid(name) - 1
     return f"{name}_{count}" if count else name
 

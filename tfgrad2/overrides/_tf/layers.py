@@ -11,9 +11,10 @@ from typing import Any, Callable, Collection, Iterator
 
 import tensorflow as tf
 
-from tfgrad2._tf.hooks import origin, patches, registry
-from tfgrad2._tf.hooks.patches import HookedCall
-from tfgrad2._tf.hooks.state import BUILDING, LAYER, LIBRARIES, LayerId, Path, Rules
+from tfgrad2._base.frames import LIBRARIES
+from tfgrad2.overrides._tf import op_tables, origin, patches
+from tfgrad2.overrides._tf.patches import HookedCall
+from tfgrad2.overrides._tf.state import BUILDING, LAYER, LayerId, Path, Rules
 
 KERAS_2 = ("tensorflow.python.keras", "keras", "keras.src", "tf_keras", "tf_keras.src")
 _KERAS_3 = "keras.src.layers.layer"
@@ -176,7 +177,7 @@ class Construction:
         found = [
             (new[at], within) for at, within in keepers.items() if "InputLayer" not in base_names(new[at])
         ]
-        return found, names if registry.eager_is_enabled() else []
+        return found, names if op_tables.eager_is_enabled() else []
 
 
 def _is_made_of_layers(model: Any) -> bool:

@@ -9,9 +9,10 @@ from typing import Any, Callable, Iterator
 import tensorflow as tf
 
 from tfgrad2._tf import graphs
-from tfgrad2._tf.hooks.state import Gradient
 from tfgrad2._tf.tensors import is_eager
 from tfgrad2.errors import UnsupportedError
+
+Gradient = Callable[..., Any]
 
 
 @contextlib.contextmanager

@@ -16,11 +16,11 @@ import tensorflow as tf
 
 from tfgrad2._base import structure
 from tfgrad2._op.export import codec
-from tfgrad2._op.layers import functions
-from tfgrad2._op.layers.layer_call import InputSlot, LayerCall
-from tfgrad2._op.layers.weights import Drawn
-from tfgrad2._tf import keras
 from tfgrad2.errors import ContractError, Error, UnsupportedError
+from tfgrad2.keras import stored_functions
+from tfgrad2.keras._tf import packages
+from tfgrad2.keras.layer_call import InputSlot, LayerCall
+from tfgrad2.keras.weights import Drawn
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ _live: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
 
 def dumps(record: Record, layer: str) -> str:
     """The stored form. What has none can still be cloned within this process, but is refused when saving."""
-    target = keras.saving()
+    target = packages.saving()
     try:
         fields = _encode(record)
         # A file holds the weights themselves. A clone has to draw new ones, with the user's own initialiser.
@@ -83,7 +83,7 @@ def loads(text: Any, layer: str) -> Record:
 
 def _encode(record: Record) -> dict[str, Any]:
     layer_call, variables = record.plan, record.plan.variables
-    function = functions.refer(layer_call.function)
+    function = stored_functions.refer(layer_call.function)
     for variable in filter(layer_call.trains, variables):
         raise ContractError(
             f"it was passed the trainable variable {variable.name!r}, which other code may share, and a file "
@@ -95,15 +95,15 @@ def _encode(record: Record) -> dict[str, Any]:
         """None in the place of what the codec does not know; `holes` says what belongs there."""
         if isinstance(leaf, InputSlot):
             holes.append(["input", leaf.index])
-        elif keras.is_variable(leaf):
+        elif packages.is_variable(leaf):
             holes.append(["variable", [id(v) for v in variables].index(id(leaf))])
         elif (
-            functions.is_recipe(layer_call.function)
+            stored_functions.is_recipe(layer_call.function)
             and layer_call.args
             and leaf is layer_call.args[0]
             and callable(leaf)
         ):
-            holes.append(functions.refer(leaf))
+            holes.append(stored_functions.refer(leaf))
         elif leaf is None:
             holes.append(None)
         else:
@@ -117,7 +117,7 @@ def _encode(record: Record) -> dict[str, Any]:
         "args": _encoded(hollow.args, "its arguments"),
         "keywords": {key: _encoded(value, f"the keyword {key!r}") for key, value in hollow.keywords.items()},
         "holes": holes,
-        "variables": [_compact(keras.value_of(variable)) for variable in variables],
+        "variables": [_compact(packages.value_of(variable)) for variable in variables],
         "weights": [[name, *_stored_weight(value)] for name, value in record.weights.items()],
         **({"initializers": drawn} if drawn else {}),
     }
@@ -147,7 +147,7 @@ def _expanded(shape: list[int], value: Any) -> Any:
 
 
 def _decode(fields: dict[str, Any], layer: str) -> Record:
-    function = functions.find(*fields["function"])
+    function = stored_functions.find(*fields["function"])
     variables = [
         tf.compat.v2.Variable(_expanded(*stored), trainable=False, name=f"{layer}_variable_{index}")
         for index, stored in enumerate(fields["variables"])
@@ -161,7 +161,7 @@ def _decode(fields: dict[str, Any], layer: str) -> Record:
         kind, key = hole
         if kind == "input":
             return InputSlot(key)
-        return variables[key] if kind == "variable" else functions.find(*hole)
+        return variables[key] if kind == "variable" else stored_functions.find(*hole)
 
     keywords = {key: codec.decode(value) for key, value in fields["keywords"].items()}
     layer_call = LayerCall(function, *structure.copy((codec.decode(fields["args"]), keywords), fill))

@@ -12,8 +12,9 @@ from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 
+from tfgrad2._base.frames import module_of
+from tfgrad2._base.scopes import suspended
 from tfgrad2._tf import stock
-from tfgrad2._tf.hooks.state import module_of, suspended
 
 _NAME = "tfgrad2_tap"
 _READS = ("ReadVariableOp", "ResourceGather", "VarHandleOp", "Variable", "VariableV2")

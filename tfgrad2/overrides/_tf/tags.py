@@ -17,10 +17,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfgrad2._tf import graphs, purpose
-from tfgrad2._tf.hooks import captures, patches, registry
-from tfgrad2._tf.hooks.state import Gradient, Override, using
+from tfgrad2._tf import captures, graphs, purpose
 from tfgrad2.errors import UnsupportedError
+from tfgrad2.overrides._tf import op_tables, patches
+from tfgrad2.overrides._tf.state import Gradient, Override, using
 
 pfor = patches.PrivateModule("ops.parallel_for.pfor", "_fallback_converter", "_pfor_converter_registry")
 
@@ -128,7 +128,7 @@ def claimed_gradient(node: Any) -> Gradient | None:
     """That gradient, if this process has it."""
     if _TOKEN in node.attr:
         return _bindings.get(node.attr[_TOKEN].s, _OWN).gradient
-    return registry.find_gradient(node.attr[_GRADIENT].s.decode()) if _GRADIENT in node.attr else None
+    return op_tables.find_gradient(node.attr[_GRADIENT].s.decode()) if _GRADIENT in node.attr else None
 
 
 def has_custom_gradient(node: Any) -> bool:
@@ -138,7 +138,7 @@ def has_custom_gradient(node: Any) -> bool:
 
 def _dispatch(op: Any, *dys: Any) -> Any:
     with captures.variables_readable():
-        return (gradient_of(op) or registry.own_gradient)(op, *dys)
+        return (gradient_of(op) or op_tables.own_gradient)(op, *dys)
 
 
 class _UnsavedEntry(dict):  # type: ignore[type-arg]
@@ -155,7 +155,7 @@ class _UnsavedEntry(dict):  # type: ignore[type-arg]
 
 def _register(op_type: str) -> None:
     """Make the entries that serve tagged ops. They act on no other op, and so may outlast the scope."""
-    entries = registry.ops._gradient_registry._registry
+    entries = op_tables.ops._gradient_registry._registry
     if _DISPATCHER not in entries:
         tf.RegisterGradient(_DISPATCHER)(_dispatch)
         entries[_DISPATCHER] = _UnsavedEntry(entries[_DISPATCHER])

@@ -9,9 +9,9 @@ from typing import Any, Mapping
 import numpy as np
 import tensorflow as tf
 
-from tfgrad2._tf import keras
 from tfgrad2._tf.tensors import node_name
 from tfgrad2.errors import ContractError
+from tfgrad2.keras._tf import packages
 from tfgrad2.shapes import dims, rules
 
 
@@ -36,7 +36,7 @@ class Drawn:
         if isinstance(self.initializer, (str, list)):
             return self.initializer
         kind = type(self.initializer)
-        apis = map(keras.api, keras.imported())
+        apis = map(packages.api, packages.imported())
         if not any(getattr(api.initializers, kind.__name__, None) is kind for api in apis):
             return None
         try:
@@ -69,7 +69,9 @@ def _parse_one(name: str, value: Any) -> Any:
         if not dims.is_known(shape):
             raise ContractError(f"The weight {name!r} needs a shape whose sizes are known, but got {shape}.")
         return Drawn(shape, value[1]() if isinstance(value[1], type) else value[1])
-    array = keras.value_of(value) if tf.is_tensor(value) or keras.is_variable(value) else np.array(value)
+    array = (
+        packages.value_of(value) if tf.is_tensor(value) or packages.is_variable(value) else np.array(value)
+    )
     if array.dtype.kind in "OSU":
         raise ContractError(
             f"The weight {name!r} needs numbers as its initial value, or (shape, initializer), "
@@ -95,5 +97,5 @@ def add(layer: Any, api: Any, name: str, value: Any) -> Any:
             return tf.constant(initial)
 
     weight = layer.add_weight(name=name, shape=value.shape, dtype=dtype.name, initializer=initializer)
-    keras.checkpoint(layer, weight, name)
+    packages.checkpoint(layer, weight, name)
     return weight

@@ -14,8 +14,8 @@ from typing import Any, Callable
 import numpy as np
 import tensorflow as tf
 
-from tfgrad2._tf.hooks import layers, matching, patches, registry
-from tfgrad2._tf.hooks.state import using, warn
+from tfgrad2.overrides._tf import layers, matching, op_tables, patches
+from tfgrad2.overrides._tf.state import using, warn
 
 OP_TYPES = ("Sigmoid", "Softmax")
 _LOSSES = {
@@ -102,7 +102,7 @@ def _through_rule(logits: Any, probabilities: Any, expected: str) -> Any:
     if source is None or source.op_type not in OP_TYPES:
         return logits
     if source.tolerant or source.op_type != expected:  # TF1 bypassed it too, or the loss is for the other op.
-        if not source.tolerant or registry.eager_is_enabled():
+        if not source.tolerant or op_tables.eager_is_enabled():
             warn(f"The rule for {source.op_type} cannot run: {BYPASSED}.")
         return logits
     with using(None):

@@ -8,8 +8,8 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from tfgrad2._tf.hooks import origin
-from tfgrad2._tf.hooks.state import (
+from tfgrad2.overrides._tf import origin
+from tfgrad2.overrides._tf.state import (
     BACKWARD,
     BUILDING,
     OWN_GRADIENT,

@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfgrad2._tf import tape
-from tfgrad2._tf.hooks import logits, matching, origin, registry, tags
-from tfgrad2._tf.hooks.patches import HookedCall, PrivateModule, hook
-from tfgrad2._tf.hooks.state import Gradient, Override, Rules, current
 from tfgrad2._tf.version import VERSION
 from tfgrad2.errors import UnsupportedError
+from tfgrad2.overrides._tf import logits, matching, op_tables, origin, tags
+from tfgrad2.overrides._tf.patches import HookedCall, PrivateModule, hook
+from tfgrad2.overrides._tf.state import Gradient, Override, Rules, current
 
 context = PrivateModule("eager.context", "context")
 ops = PrivateModule("framework.ops", "EagerTensor")
@@ -43,7 +43,7 @@ class EagerOp:
     skip_input_indices = ()
 
     def get_attr(self, name: str) -> Any:
-        definition = next((attr for attr in registry.op_def(self.type).attr if attr.name == name), None)
+        definition = next((attr for attr in op_tables.op_def(self.type).attr if attr.name == name), None)
         if definition is None:
             raise ValueError(f"Operation {self.name!r} has no attr named {name!r}.")
         is_list = definition.type.startswith("list(")

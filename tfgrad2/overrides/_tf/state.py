@@ -6,7 +6,6 @@ This module is on the path of every eager op, and uses nothing of TensorFlow.
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import sys
 import threading
 import warnings
@@ -15,19 +14,20 @@ from typing import Any, Callable, Hashable, Iterable, Mapping, NamedTuple, Tuple
 
 from typing_extensions import Protocol
 
+from tfgrad2._base.frames import LIBRARIES, module_of
+from tfgrad2._base.scopes import OWN_GRADIENT as OWN_GRADIENT
+from tfgrad2._base.scopes import innermost
 from tfgrad2.errors import OverrideWarning
 
 #: `gradient(op, *dys)`, as in `tf.RegisterGradient`.
 Gradient = Callable[..., Any]
 
-LIBRARIES = ("tensorflow", "tensorflow_core", "keras", "tf_keras")
 
 # Events that are noted in the place of an op type.
 LAYER = "<a layer ran>"
 BUILDING = "<a Keras model was built>"
 BACKWARD = "<a backward pass ran>"
 TAPE = "<a tape was opened>"
-OWN_GRADIENT = "<code with a custom gradient ran>"
 UNSEEN = "<ops will only show when the graph runs>"
 STORED_GRADIENTS = "<a backward pass was imported>"
 RECTIFIER = "<a rectifier that is made of other ops ran>"
@@ -193,12 +193,9 @@ class Rules:
         )
 
 
-innermost: contextvars.ContextVar[Rules | None] = contextvars.ContextVar("tfgrad2.rules", default=None)
-
-
 def current() -> Rules | None:
     """The rules in force, or None outside every scope."""
-    rules = innermost.get()
+    rules: Rules | None = innermost.get()
     while rules is not None and not rules.lifetime.holds_here():
         rules = rules.lifetime.outer
     return rules
@@ -218,26 +215,6 @@ class using:
 
     def __exit__(self, *exception: object) -> None:
         innermost.set(self._previous)
-
-
-class suspended:
-    """A context for code that brings its own gradient. No open scope reaches its ops."""
-
-    __slots__ = ("_rules",)
-
-    def __enter__(self) -> None:
-        rules = self._rules = innermost.get()
-        if rules is not None:
-            rules.note(OWN_GRADIENT)
-            innermost.set(None)
-
-    def __exit__(self, *exception: object) -> None:
-        if self._rules is not None:
-            innermost.set(self._rules)
-
-
-def module_of(frame: Any) -> str:
-    return frame.f_globals.get("__name__") or ""
 
 
 def warn(message: str) -> None:

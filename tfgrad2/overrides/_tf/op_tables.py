@@ -8,9 +8,9 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from tfgrad2._tf.hooks.patches import PrivateModule, find, unsupported
-from tfgrad2._tf.hooks.state import Gradient
 from tfgrad2.errors import UnsupportedError
+from tfgrad2.overrides._tf.patches import PrivateModule, find, unsupported
+from tfgrad2.overrides._tf.state import Gradient
 
 ops = PrivateModule("framework.ops", "_gradient_registry._registry", "executing_eagerly_outside_functions")
 

@@ -10,11 +10,8 @@ import tensorflow as tf
 from tfgrad2._base.functions import unmarked
 from tfgrad2._op.definition import definition_of
 from tfgrad2._op.export import names
-from tfgrad2._tf import keras
 from tfgrad2.errors import ContractError
-
-#: Filled by `layers.recipe`.
-recipes: dict[str, Callable[..., Any]] = {}
+from tfgrad2.keras._tf import packages
 
 _TENSORFLOW = {
     "round": tf.round,
@@ -33,14 +30,14 @@ _TENSORFLOW = {
 
 
 def is_recipe(function: Any) -> bool:
-    return any(function is known for known in recipes.values())
+    return any(function is known for known in names.recipes.values())
 
 
 def label(function: Any) -> str:
     found = definition_of(function)
     if found is not None:
         return found.name
-    known = [name for name, candidate in recipes.items() if candidate is function]
+    known = [name for name, candidate in names.recipes.items() if candidate is function]
     return known[0] if known else getattr(function, "__name__", type(function).__name__)
 
 
@@ -65,7 +62,7 @@ def refer(function: Any) -> list[str]:
         return ["op", function.export_name]
     if is_recipe(function):
         return ["recipe", label(function)]
-    twins = [getattr(api, "ops", api.backend) for api in map(keras.api, keras.imported())]
+    twins = [getattr(api, "ops", api.backend) for api in map(packages.api, packages.imported())]
     for name, candidate in _TENSORFLOW.items():
         if any(unmarked(function) is f for f in [candidate, *(getattr(ops, name, None) for ops in twins)]):
             return ["tf", name]
@@ -80,7 +77,7 @@ def find(kind: str, name: str) -> Callable[..., Any]:
     if kind == "op":
         return names.find(name)
     try:
-        return {"recipe": recipes, "tf": _TENSORFLOW}[kind][name]
+        return {"recipe": names.recipes, "tf": _TENSORFLOW}[kind][name]
     except KeyError:
         raise ContractError(
             f"A stored tfgrad2 layer names the {kind} function {name!r}, which this release does not know. "

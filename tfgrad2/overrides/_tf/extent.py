@@ -7,11 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfgrad2._tf.hooks import matching
-from tfgrad2._tf.hooks.activation import carry
-from tfgrad2._tf.hooks.patches import HookedCall, hook
-from tfgrad2._tf.hooks.state import BACKWARD, TAPE, UNSEEN, Rules, module_of, using
+from tfgrad2._base.frames import module_of
 from tfgrad2._tf.version import VERSION
+from tfgrad2.overrides._tf import matching
+from tfgrad2.overrides._tf.activation import carry
+from tfgrad2.overrides._tf.patches import HookedCall, hook
+from tfgrad2.overrides._tf.state import BACKWARD, TAPE, UNSEEN, Rules, using
 
 _SWISH_OPS = ("Sigmoid", "Mul")
 

@@ -9,8 +9,9 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from tfgrad2._tf import stock, taps
-from tfgrad2._tf.hooks.state import module_of
+from tfgrad2._base.frames import module_of
+from tfgrad2._tf import stock
+from tfgrad2.cli.proving._tf import taps
 
 Function = Callable[..., Any]
 

@@ -1,0 +1,1 @@
+"""The private TensorFlow code with which the proof watches gradients."""

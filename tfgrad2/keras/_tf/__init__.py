@@ -1,0 +1,1 @@
+"""What differs between Keras packages and releases, and their private names."""
