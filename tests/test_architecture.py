@@ -105,7 +105,7 @@ PUBLIC = {
 def test_the_public_names_are_these_and_the_reference_lists_them(submodule):
     module = getattr(tfgrad2, submodule) if submodule else tfgrad2
     assert sorted(module.__all__) == PUBLIC[submodule].split()
-    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    reference = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
     for name in module.__all__:
         assert getattr(module, name).__doc__
         assert re.search(rf"`{name}[(`]", reference)

@@ -19,7 +19,7 @@ import tfgrad2
 from tests.support import ROOT, TF
 
 BLOCK = re.compile(r"(?:^<!-- needs: (.+?) -->\n)?^```python\n((?:.*\n)*?)```$", re.MULTILINE)
-PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("docs/[a-z]*/*.md")]
 SOURCES = [path for path in (ROOT / "tfgrad2").rglob("*.py") if ">>>" in path.read_text(encoding="utf-8")]
 
 
@@ -29,7 +29,7 @@ def is_met(need):
     return importlib.util.find_spec(need) is not None
 
 
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda path: path.stem)
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda path: path.relative_to(ROOT).as_posix())
 @pytest.mark.slow
 def test_page_runs(page, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")

@@ -70,7 +70,7 @@ def test_the_typed_options_are_those_of_with_gradient():
 def documented_programs():
     """A program for each example, each page of the docs, and each block of the guide, which reuses names."""
     programs = {path.name: path.read_text(encoding="utf-8") for path in ROOT.glob("examples/*.py")}
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/[a-z]*/*.md")]:
         programs[f"docs_{page.stem}.py"] = "".join(blocks(page))
     imports = "import numpy as np\nimport tensorflow as tf\nimport tfgrad2\n"
     for page in ROOT.glob("migration_guide/*.md"):

@@ -50,7 +50,8 @@ class StraightThrough(OpLayer):
 
     Args:
         fn: TensorFlow code that returns floats in the shape of its input. To be saved it needs an
-            `export_name`, unless it has one, or is a function that docs/keras.md lists, such as `tf.sign`.
+            `export_name`, unless it has one, or is a function that docs/reference/keras.md lists, such
+            as `tf.sign`.
         clip: The gradient is zero where `abs(x) > clip`. Or a range `(low, high)`.
         export_name: The name under which files store `fn`, as for `straight_through`.
         **kwargs: What any layer takes, such as `name` and `dtype`.

@@ -1,1 +1,1 @@
-"""Storing ops by name, in SavedModels and Keras files. docs/saving.md defines the format."""
+"""Storing ops by name, in SavedModels and Keras files. docs/reference/saving.md defines the format."""
