@@ -54,6 +54,15 @@ def test_rows(matrix, options, expected):
     assert [minor(row) for row in json.loads(matrix("json", *shlex.split(options)))] == expected.split()
 
 
+@pytest.mark.parametrize(
+    "specifier, patch",
+    [("2.22", 1), (">=2.22.1", 1), ("==2.22.0", 0), ("~=2.22.0,!=2.22.1", 0), (">=2.22.3", 3), ("2.22.2", 2)],
+)
+def test_the_newest_row_takes_the_patch_that_is_asked_for(matrix, specifier, patch):
+    (row,) = json.loads(matrix("json", "--tensorflow", specifier))
+    assert row["requirements"] == [f"tensorflow==2.22.{patch}"]
+
+
 def test_the_guide_shows_what_the_command_prints(matrix):
     assert (
         f"$ tfgrad2 matrix --tensorflow 2.10 --format json\n{matrix('json', '--tensorflow=2.10')}```" in GUIDE

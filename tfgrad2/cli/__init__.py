@@ -13,8 +13,8 @@ from tfgrad2.cli import check, compare, matrix, migrate, record, run
 _COMMANDS = (check, migrate, run, record, compare, matrix)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line, and return its exit status."""
+def _parser() -> argparse.ArgumentParser:
+    """The parser of all commands. The manual's command reference is made from it."""
     parser = argparse.ArgumentParser(
         prog="tfgrad2", description="Port TF1 custom gradients, prove the port, and test across versions."
     )
@@ -22,7 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for command in _COMMANDS:
         command.add_parser(commands).set_defaults(run=command.run)
-    options = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    options = _parser().parse_args(argv)
     try:
         return options.run(options)
     except BrokenPipeError:  # As in `tfgrad2 check . | head`. Python would complain again when it exits.

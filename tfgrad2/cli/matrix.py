@@ -14,6 +14,8 @@ from tfgrad2.cli.terminal import emit, say
 if TYPE_CHECKING:
     from packaging.specifiers import SpecifierSet
 
+_MOST_PATCHES = 100  # No release of TensorFlow has had more than five.
+
 _NOX = '''\
 # noxfile.py, from: {command}
 #
@@ -157,7 +159,12 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         action="store_true",
         help="every minor release, not only the first, the last and a few between",
     )
-    parser.add_argument("--format", choices=list(_FORMATS), required=True)
+    parser.add_argument(
+        "--format",
+        choices=list(_FORMATS),
+        required=True,
+        help="what to print: the rows as JSON, a noxfile.py, a tox.ini or a GitHub workflow",
+    )
     return parser
 
 
@@ -192,10 +199,19 @@ def _specifier(text: str) -> SpecifierSet:
 
 def _matching(specifier: SpecifierSet) -> list[Row]:
     """The rows that pip would accept. Reports those that only their patch number leaves out."""
-    for row in ROWS:
+    *closed, newest = ROWS
+    for row in closed:
         if f"{row.minor}.0" in specifier and row.tensorflow not in specifier:
             say(f"TensorFlow {row.minor} is left out: its row, {row.tensorflow}, is not '{specifier}'.")
-    return [row for row in ROWS if row.tensorflow in specifier]
+    return [row for row in closed if row.tensorflow in specifier] + _nearest_patch(newest, specifier)
+
+
+def _nearest_patch(row: Row, specifier: SpecifierSet) -> list[Row]:
+    """The newest release still gets patches, so its row takes the one that the specifier asks for."""
+    known = int(row.tensorflow.rpartition(".")[2])
+    # The patches that are known to exist come first.
+    candidates = map(row.at_patch, [*range(known, -1, -1), *range(known + 1, _MOST_PATCHES)])
+    return [candidate for candidate in candidates if candidate.tensorflow in specifier][:1]
 
 
 def _shell_words(words: Sequence[str]) -> str:

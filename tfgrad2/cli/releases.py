@@ -21,6 +21,9 @@ class Row(NamedTuple):
     def minor(self) -> str:
         return self.tensorflow.rpartition(".")[0]
 
+    def at_patch(self, patch: int) -> Row:
+        return self._replace(tensorflow=f"{self.minor}.{patch}")
+
     @property
     def requirements(self) -> list[str]:
         # Not tensorflow-cpu: tfgrad2 requires `tensorflow`, which pip would then install over it.
@@ -53,5 +56,5 @@ ROWS = (
     Row("2.19.1", "3.12"),
     Row("2.20.0", "3.12"),
     Row("2.21.0", "3.12"),
-    Row("2.22.0", "3.13", default=True),
+    Row("2.22.1", "3.13", default=True),
 )
