@@ -284,3 +284,17 @@ def test_a_port_that_is_compiled(prove):
         compiled = tf.function(rounded, {"jit_compile" if TF >= (2, 5) else "experimental_compile"}=True)
     """
     assert_said(prove(ROUNDED, "return compiled(x)", shared), "same")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("gradient", "status", "tally"),
+    [("2 * dy", 0, "1 same"), ("dy * tf.random.normal([2, 2])", 1, "1 ran, not comparable")],
+)
+def test_strict_passes_only_a_plain_same(command, write, tmp_path, gradient, status, tally):
+    write("model.py", f'def f(x):\n    with stock("Tanh", lambda op, dy: {gradient}): return tf.tanh(x)')
+    program = ("truth.npz", DRIVE, tmp_path, "graph", "model")
+    assert command("record", *program).status == 0
+    assert command("compare", *program).status == 0
+    done = command("compare", "--strict", *program)
+    assert (done.status, done.err.splitlines()[-1]) == (status, f"1 rule: {tally}.")

@@ -15,12 +15,18 @@ from tfgrad2.cli.launch import CommandError
 from tfgrad2.cli.proving import watched
 from tfgrad2.cli.terminal import counted, emit, say
 
-_STATUS = "Exit status: 0 no rule differs or is missing, 1 one does, 2 the program or the file failed."
+_STATUS = (
+    "Exit status: 0 the port passes; 1 a rule differs or never ran, or with --strict is anything but "
+    "'same'; 2 the program or the file failed."
+)
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     def add_options(parser: Any) -> None:
         watched.add_steps(parser)
+        parser.add_argument(
+            "--strict", action="store_true", help="exit with status 1 unless every verdict is a plain 'same'"
+        )
         parser.add_argument("--patch", action="store_true", help="run the program as `tfgrad2 run` does")
         parser.add_argument("--format", choices=["text", "json"], default="text", help="default: text")
 
@@ -51,8 +57,10 @@ def _compare(options: argparse.Namespace, undo: contextlib.ExitStack) -> int:
         text = "".join(f"{verdict.word}: {verdict.rule.title}: {verdict.detail}\n" for verdict in found)
     emit(text.encode(sys.stdout.encoding, "backslashreplace"))
     counts = collections.Counter(verdict.word for verdict in found)
-    say(f"{counted(len(found), 'rule')}: {'; '.join(f'{n} {word}' for word, n in counts.items())}.")
-    return int(verdicts.DIFFERS in counts or verdicts.NEVER_RAN in counts)
+    tally = "; ".join(f"{counts[word]} {word}" for word in verdicts.WORDS if word in counts)
+    say(f"{counted(len(found), 'rule')}: {tally}.")
+    failures = set(verdicts.WORDS) - {verdicts.SAME} if options.strict else verdicts.FAILURES
+    return int(any(word in failures for word in counts))
 
 
 def _as_json(verdict: Any) -> dict[str, Any]:

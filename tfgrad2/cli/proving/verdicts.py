@@ -15,6 +15,8 @@ from tfgrad2.cli.proving.recording import RecordedRule, Sample
 from tfgrad2.cli.terminal import counted
 
 SAME, DIFFERS, NEVER_RAN, NOT_COMPARABLE = "same", "differs", "never ran", "ran, not comparable"
+WORDS = (SAME, NOT_COMPARABLE, DIFFERS, NEVER_RAN)
+FAILURES = {DIFFERS, NEVER_RAN}  # Without --strict.
 _SHOWN = 9  # Of a larger array, the worst element is shown.
 
 #: The uses of one piece of the port's code for one op type.
