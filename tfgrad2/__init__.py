@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tfgrad2 import keras as keras
     from tfgrad2 import shapes as shapes
     from tfgrad2 import testing as testing
-    from tfgrad2._base.functions import tf_fn
+    from tfgrad2._base.user_functions import tf_fn
     from tfgrad2.core import with_gradient
     from tfgrad2.errors import ContractError, Error, OverrideWarning, StepWarning, UnsupportedError
     from tfgrad2.gradients.implicit import implicit
@@ -64,7 +64,7 @@ _SUBMODULES = ("compat", "keras", "shapes", "testing")
 _NAMES = {
     "core": "with_gradient",
     "errors": "ContractError Error OverrideWarning StepWarning UnsupportedError",
-    "_base.functions": "tf_fn",
+    "_base.user_functions": "tf_fn",
     "gradients.implicit": "implicit",
     "gradients.jacobians": "from_jacobian",
     "gradients.linear": "linear",

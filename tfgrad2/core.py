@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from tfgrad2 import routes
 from tfgrad2._base import structure
-from tfgrad2._base.functions import F, is_tf_fn, portable
 from tfgrad2._base.scopes import suspended
+from tfgrad2._base.user_functions import F, is_tf_fn, portable
 from tfgrad2._op import arguments, callback, guard, in_axes, tensor_code
 from tfgrad2._op.backward import backward
 from tfgrad2._op.call import Call
@@ -22,7 +22,7 @@ from tfgrad2._op.definition import DefinedOp, define
 from tfgrad2._op.export import stored
 from tfgrad2._op.plan import Axes, Plan, Plans, declare
 from tfgrad2._op.tensor_code import Linked
-from tfgrad2._tf import graphs
+from tfgrad2._tf import graph_state
 from tfgrad2._tf.autograph import signature_for_reader, unconverted
 from tfgrad2._tf.tensors import is_eager
 from tfgrad2.errors import ContractError
@@ -187,7 +187,7 @@ def _apply(call: Call, mapped: Any, plans: Plans, *args: Any) -> Any:
 def _forward(call: Call, xs: list[Any], dtypes: list[Any], axes: Axes = None) -> tuple[Plan, Linked]:
     """Run `fwd`. A `tf_fn` shows its outputs by running, and NumPy code has them declared beforehand."""
     rerun = functools.partial(_apply, call, None, Plans())
-    compiled = not tf.executing_eagerly() and graphs.in_xla()
+    compiled = not tf.executing_eagerly() and graph_state.in_xla()
     if is_tf_fn(call.definition.fwd):
         call, tensors = tensor_code.forward(call, xs)
         return Plan(call, None, compiled, rerun), tensors

@@ -13,6 +13,7 @@ from typing import Any, Mapping, Sequence
 
 #: For each module that pickles name and that is gone: where its names live now, as "module:name".
 _FORMER: dict[str, dict[str, str]] = {
+    "_base.functions": {"tf_fn": "_base.user_functions:tf_fn"},
     "_op.layers": {},
     "_op.layers.classes": {"_new": "keras.classes:_new", "_run": "keras.classes:_run"},
     "_op.layers.layer_call": {
@@ -25,7 +26,10 @@ _FORMER: dict[str, dict[str, str]] = {
     "boundary.forward": {"Forward": "_op.results:Forward"},
     "export": {},
     "export.names": {"Named": "_op.export.names:Named"},
-    "language": {"TensorFlowCode": "_base.functions:TensorFlowCode", "tf_fn": "_base.functions:tf_fn"},
+    "language": {
+        "TensorFlowCode": "_base.user_functions:TensorFlowCode",
+        "tf_fn": "_base.user_functions:tf_fn",
+    },
     "layers": {},
     "layers.classes": {"_new": "keras.classes:_new", "_run": "keras.classes:_run"},
     "layers.plan": {"Plan": "keras.layer_call:LayerCall", "Slot": "keras.layer_call:InputSlot"},

@@ -11,7 +11,7 @@ from tfgrad2 import routes
 from tfgrad2._base import observers, structure
 from tfgrad2._op import callback, guard, tensor_code, transpose
 from tfgrad2._op.plan import Plan
-from tfgrad2._tf import graphs, tape
+from tfgrad2._tf import graph_state, tape
 from tfgrad2._tf.purpose import Purpose
 from tfgrad2._tf.tensors import dense
 from tfgrad2.routes import refusal
@@ -70,7 +70,7 @@ def _differentiable_gradients(
 ) -> list[Any]:
     """The gradients, such that each derivative of them is right or an error."""
     name, has_jvp = plan.call.name, plan.call.definition.jvp is not None
-    if graphs.in_stored_gradient():
+    if graph_state.in_stored_gradient():
         # Forward mode would transpose grad, instead of using jvp.
         seeds = guard.refuse(name, guard.error(name, "stored"), seeds, seeds) if has_jvp else seeds
         return _guarded(plan, "grad", values + seeds)

@@ -13,7 +13,7 @@ from tfgrad2._base import structure
 from tfgrad2._op import guard, saved
 from tfgrad2._op.export import stored
 from tfgrad2._op.plan import Kernel
-from tfgrad2._tf import callbacks, graphs, vectorize
+from tfgrad2._tf import callbacks, graph_state, vectorize
 from tfgrad2._tf.tensors import FAST_PATH, node_name, static_shape
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.routes import v2
@@ -25,7 +25,7 @@ def run(kernel: Kernel, operands: Sequence[Any], refusal: Exception | None = Non
     `refusal` becomes the gradient of the op in a graph; see `guard.refuse_on_op`.
     """
     if not tf.executing_eagerly():
-        if graphs.in_xla():
+        if graph_state.in_xla():
             raise xla_error(kernel.call.name, kernel.role)
         return _build(kernel, [_handle(t) if isinstance(t, np.ndarray) else t for t in operands], refusal)
     api = FAST_PATH.api if v2.fast_path else None
@@ -63,7 +63,7 @@ def _run_publicly(kernel: Kernel, operands: Sequence[Any]) -> list[Any]:
 def _handle(boxes: Any) -> Any:
     """What an eager forward saved, for a backward pass that is traced, as that of a Jacobian is."""
     issued = saved.issue(boxes)
-    graphs.keep_alive(issued)
+    graph_state.keep_alive(issued)
     return tf.constant(issued.copy())
 
 
@@ -72,8 +72,8 @@ def pinned(name: str, handle: Any) -> Any:
 
     That way may lead through a GPU. The pin joins the forward graph only now, so inference never runs it.
     """
-    is_elsewhere = handle.graph is not graphs.current() and graphs.is_function(handle.graph)
-    if not is_elsewhere or graphs.traced_for_saving() or not graphs.may_leave_host(handle):
+    is_elsewhere = handle.graph is not graph_state.current() and graph_state.is_function(handle.graph)
+    if not is_elsewhere or graph_state.traced_for_saving() or not graph_state.may_leave_host(handle):
         return handle
     with handle.graph.as_default(), handle.graph.colocate_with(None, ignore_existing=True):
         (pin,) = _add(name, "pin", saved.Pins(name), [handle], [handle.dtype], stateful=False).outputs
@@ -91,7 +91,7 @@ def _build(kernel: Kernel, operands: list[Any], refusal: Exception | None) -> li
     # Constant folding would keep a handle's number, and drop its object.
     stateful = (definition.stateful or kernel.object_result is not None) and not vectorize.in_pattern()
     if definition.export_name is not None and stored.obstacle(call) is None:
-        graphs.keep_alive(kernel)
+        graph_state.keep_alive(kernel)
         described = [*operands, tf.constant(stored.describe(kernel))]
         name = f"{node_name(call.name)}_{kernel.role}"
         op = callbacks.build(stored.token(definition.export_name), described, dtypes, stateful, name)

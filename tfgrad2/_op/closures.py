@@ -16,7 +16,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 import numpy as np
 
 from tfgrad2._base import structure
-from tfgrad2._base.functions import unmarked
+from tfgrad2._base.user_functions import unmarked
 
 #: Their functions are not read.
 _LIBRARIES = frozenset({"keras", "math", "numpy", "scipy", "tensorflow", "tensorflow_core", "tf_keras"})

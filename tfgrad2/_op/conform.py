@@ -13,7 +13,7 @@ from tfgrad2._op import arrays, results
 from tfgrad2._op.arguments import spec
 from tfgrad2._op.call import Call
 from tfgrad2._op.plan import Plan
-from tfgrad2._tf import graphs
+from tfgrad2._tf import graph_state
 from tfgrad2._tf.tensors import static_shape
 from tfgrad2.errors import ContractError
 from tfgrad2.shapes import dims
@@ -41,7 +41,7 @@ def outputs(call: Call, result: Any, inputs: Sequence[Any]) -> tuple[Call, list[
             tensor = tf.ensure_shape(tensor, owed.shape)
         found.append(tensor)
     call.check_results([static_shape(tensor) for tensor in found])
-    if call.definition.rule is not None and not tf.executing_eagerly() and not graphs.in_xla():
+    if call.definition.rule is not None and not tf.executing_eagerly() and not graph_state.in_xla():
         found = _tied_to_inputs(call, found, inputs)
     return call.with_outputs(structure.unflatten(declared, map(spec, found))), found
 
@@ -140,7 +140,7 @@ def _sparse(call: Call, index: int, slices: Any, like: Any) -> Any:
     values = _cast(call, "grad", index, slices.values, numpy_dtype(like.dtype))
     # New tensors, since a tape over a function crashes on a bare forward tensor.
     values, indices, shape = tf.identity(values), tf.identity(slices.indices), tf.shape(like)
-    if not (tf.executing_eagerly() or graphs.in_xla() or values.shape[1:].is_fully_defined()):
+    if not (tf.executing_eagerly() or graph_state.in_xla() or values.shape[1:].is_fully_defined()):
         got, error = tf.shape(values)[1:], call.shape_error("grad", index, "rows of A", "rows of B")
         with _asserted(tf.reduce_all(tf.equal(got, shape[1:])), error, got, shape[1:]):
             values = tf.identity(values)

@@ -12,7 +12,7 @@ from typing import Any, Callable
 import numpy as np
 
 from tfgrad2._base import structure
-from tfgrad2._base.functions import Wrapper, is_tf_fn, signature_of, unmarked
+from tfgrad2._base.user_functions import Wrapper, is_tf_fn, signature_of, unmarked
 from tfgrad2._op import arrays
 from tfgrad2.errors import ContractError
 from tfgrad2.op import DerivedGradient

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfgrad2 import routes
 from tfgrad2._base import structure
-from tfgrad2._tf import graphs, registry, tape, vectorize
+from tfgrad2._tf import gradient_entries, graph_state, tape, vectorize
 from tfgrad2._tf.tensors import dense, is_differentiable
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.routes import refusal
@@ -41,13 +41,13 @@ def error(name: str, reason: str) -> UnsupportedError:
 
 def refuse(name: str, problem: Exception, values: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
     """`values`, such that differentiating them for `sources` is an error."""
-    compiled = graphs.in_xla()
+    compiled = graph_state.in_xla()
 
     def backward(inputs: list[Any], _: list[Any], cotangents: list[Any], why: Any) -> list[Any]:
         return refusal.zeros_or_error(problem, inputs, cotangents, compiled)
 
     def guarded(floats: list[Any]) -> list[Any]:
-        if graphs.in_stored_gradient():
+        if graph_state.in_stored_gradient():
             return [tf.raw_ops.PreventGradient(input=value, message=str(problem)) for value in floats]
         return routes.attach_within_backward(name, floats, _floats(sources), backward, any_shape=True)
 
@@ -67,7 +67,9 @@ def refuse_on_op(name: str, problem: Exception, op: Any) -> None:
             return [None] * len(inputs)
         return structure.combine(mask, refusal.zeros_or_error(problem, _floats(inputs), cotangents))
 
-    registry.assign(op, registry.new_name(name), lambda op, *dys: gradient(list(op.inputs), *dys))
+    gradient_entries.assign(
+        op, gradient_entries.new_name(name), lambda op, *dys: gradient(list(op.inputs), *dys)
+    )
     if tape.could_possibly_record():
         inputs = list(op.inputs)
         tape.record(name, list(op.outputs), inputs, functools.partial(gradient, inputs))
@@ -85,8 +87,8 @@ def refuse_terms(
     Each source has a gate of its own, whose gradient runs only if that source is watched or, in a graph,
     asked for. `is_lost` is not called before then.
     """
-    sources, compiled = _floats(sources), graphs.in_xla()
-    if not sources or graphs.in_stored_gradient():
+    sources, compiled = _floats(sources), graph_state.in_xla()
+    if not sources or graph_state.in_stored_gradient():
         return refuse(name, problem, values, sources)
 
     def gate(source: Any) -> Any:

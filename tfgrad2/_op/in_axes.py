@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfgrad2._base import structure
 from tfgrad2._op.batches import Map
-from tfgrad2._tf import graphs, vectorize
+from tfgrad2._tf import graph_state, vectorize
 from tfgrad2._tf.tensors import static_shape
 from tfgrad2.errors import ContractError
 from tfgrad2.shapes.dims import Spec
@@ -67,7 +67,9 @@ def _looped(example: Callable[[list[Any]], Any], rows: list[Any], stacked: list[
         return example(structure.combine(stacked, picked, shared))
 
     # The loop needs the outputs' dtypes in advance.
-    like, _ = graphs.trace(lambda: on([tf.gather(x, tf.compat.v1.placeholder(tf.int32, ())) for x in mapped]))
+    like, _ = graph_state.trace(
+        lambda: on([tf.gather(x, tf.compat.v1.placeholder(tf.int32, ())) for x in mapped])
+    )
     dtypes = [tensor.dtype for tensor in structure.flatten(like)]
     return structure.unflatten(like, tf.map_fn(lambda picked: structure.flatten(on(picked)), mapped, dtypes))
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfgrad2._op import array_habits, closures
 from tfgrad2._op.definition import definition_of
 from tfgrad2._op.plan import Plan
-from tfgrad2._tf import callbacks, graphs, registry, walks
+from tfgrad2._tf import callbacks, gradient_entries, graph_state, walks
 from tfgrad2._tf.tensors import is_differentiable, is_eager, missing_attributes_traced
 
 Derivative = Callable[[List[Any]], List[Any]]
@@ -67,7 +67,7 @@ def _traced(derivative: Derivative, operands: list[Any]) -> list[bool]:
             found = _converted(error, holders, is_older)
         return [any(holder is tensor for tensor in found) for holder in holders]
 
-    return graphs.trace(build)[0]
+    return graph_state.trace(build)[0]
 
 
 def _converted(error: BaseException, operands: list[Any], is_older: Callable[[Any], bool]) -> list[Any]:
@@ -108,15 +108,15 @@ def _differentiated_inputs(op: Any, output: Any) -> list[Any]:
         return []
     if op.type != "IdentityN":
         return list(op.inputs)
-    if registry.gradient_name(op) is None:
+    if gradient_entries.gradient_name(op) is None:
         return list(op.inputs) if output is None else [op.inputs[output.value_index]]
     # A custom gradient: its first inputs are the raw outputs, which it bypasses.
     used = [y.value_index + 1 for y in op.outputs if y.consumers() or y is output]
-    return list(op.inputs)[registry.link_outputs(op) or max(used, default=1) :]
+    return list(op.inputs)[gradient_entries.link_outputs(op) or max(used, default=1) :]
 
 
 def _is_opaque(op: Any) -> bool:
     """Whether an op is a callback without a gradient, or runs a function whose results come from one."""
     if op.type in callbacks.OP_TYPES:
-        return registry.gradient_name(op) is None
+        return gradient_entries.gradient_name(op) is None
     return any(in_graph(graph.outputs, graph.inputs, lambda _: False) for graph in walks.callees(op))

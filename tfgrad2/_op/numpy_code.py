@@ -13,7 +13,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 
 from tfgrad2._base import structure
-from tfgrad2._base.functions import is_tf_fn, unmarked
+from tfgrad2._base.user_functions import is_tf_fn, unmarked
 from tfgrad2._op import arrays, batches, closures, results, saved
 from tfgrad2._op.call import Call
 from tfgrad2._op.on_arrays import OnArrays

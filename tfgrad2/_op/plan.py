@@ -15,7 +15,7 @@ from tfgrad2._op import arrays, closures, saved, shortcut
 from tfgrad2._op.batches import Map
 from tfgrad2._op.call import Call
 from tfgrad2._op.numpy_code import Derivative, Example, Primal
-from tfgrad2._tf import graphs, tape
+from tfgrad2._tf import graph_state, tape
 from tfgrad2._tf.tensors import FAST_PATH, is_eager, static_shape
 from tfgrad2.errors import ContractError
 from tfgrad2.op import DerivedGradient
@@ -82,14 +82,14 @@ class Plans:
     def find(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Plan | None:
         if tf.executing_eagerly():
             return self._eager.get(_key(_eager_layouts(args), keywords)) if self._eager else None
-        plans = self._traced.get(graphs.current())
+        plans = self._traced.get(graph_state.current())
         return plans.get(_key(_traced_layouts(args), keywords)) if plans else None
 
     def keep(self, args: Sequence[Any], plan: Plan) -> None:
         eager, rule = tf.executing_eagerly(), plan.call.definition.rule
         key = _key(_eager_layouts(args) if eager else _traced_layouts(args), plan.call.keywords)
         if key is not None and rule is not None and rule.is_pure and not plan.call.bound:
-            plans = self._eager if eager else self._traced.setdefault(graphs.current(), {})
+            plans = self._eager if eager else self._traced.setdefault(graph_state.current(), {})
             if len(plans) >= _KEPT:
                 plans.clear()
             plans[key] = plan
@@ -119,9 +119,13 @@ def _eager_layouts(args: Sequence[Any]) -> list[Hashable] | None:
 
 def _traced_layouts(args: Sequence[Any]) -> list[Hashable] | None:
     """Only for a function's own tensors. Those of a plain graph may be Keras inputs, or have a ref dtype."""
-    graph = graphs.current()
+    graph = graph_state.current()
     are_own = all(isinstance(arg, tf.Tensor) and not is_eager(arg) and arg.graph is graph for arg in args)
-    return [(arg.dtype, static_shape(arg)) for arg in args] if are_own and graphs.is_function(graph) else None
+    return (
+        [(arg.dtype, static_shape(arg)) for arg in args]
+        if are_own and graph_state.is_function(graph)
+        else None
+    )
 
 
 class Kernel:

@@ -9,7 +9,7 @@ from typing import Any, Callable, Mapping
 import numpy as np
 
 from tfgrad2._base import pickles, structure
-from tfgrad2._base.functions import portable
+from tfgrad2._base.user_functions import portable
 from tfgrad2._op import arrays
 from tfgrad2.errors import ContractError
 

@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfgrad2._base import structure
-from tfgrad2._base.functions import unmarked
+from tfgrad2._base.user_functions import unmarked
 from tfgrad2._op import arguments, array_habits, closures, conform, guard, lost_terms, results
 from tfgrad2._op.call import Call
 from tfgrad2._op.plan import Plan
 from tfgrad2._op.results import fresh
-from tfgrad2._tf import captures, graphs, tape, walks
+from tfgrad2._tf import captures, graph_state, tape, walks
 from tfgrad2._tf.purpose import in_reverse_mode
 from tfgrad2._tf.tensors import is_differentiable, is_eager
 from tfgrad2.errors import ContractError, Error
@@ -43,7 +43,7 @@ def forward(call: Call, inputs: list[Any]) -> tuple[Call, Linked]:
     eager = tf.executing_eagerly()
     # Tensors of its own tell what fwd received from what it closes over.
     own = [tape.detached(x) if eager else tf.identity(x) for x in inputs]
-    given = [tf.stop_gradient(x) if not eager and graphs.in_v1_loop(x) else x for x in own]
+    given = [tf.stop_gradient(x) if not eager and graph_state.in_v1_loop(x) else x for x in own]
     is_older = None if eager else walks.mark()
     with _refusing_side_effects(call, inputs, given) if eager else contextlib.nullcontext():
         (call, outputs, kept), variables = tape.with_trainable_reads(
@@ -58,7 +58,7 @@ def forward(call: Call, inputs: list[Any]) -> tuple[Call, Linked]:
         hidden = floats if tape.RECORDING.api is None else []  # Then only a backward pass can tell.
         # An output may be a tensor that lives on elsewhere, and must not take our gradient there.
         return call, Linked(inputs, [tape.detached(y) for y in outputs], kept, hidden=hidden)
-    outputs = [graphs.local(y) for y in outputs]
+    outputs = [graph_state.local(y) for y in outputs]
     closed = walks.walk_back([y for y in outputs if is_differentiable(y)], is_older, stops=given)
     variables = walks.trainable_ref_variables(closed)
     if variables:
@@ -117,7 +117,7 @@ def derivative(plan: Plan, role: str, operands: list[Any]) -> list[Any]:
     run, name = functools.partial(_derivative, plan, role), plan.call.name
     if not tf.executing_eagerly():
         # A tape that the code opens would not see a loop bring in a tensor of its forward pass.
-        operands = list(map(tf.identity if graphs.in_v1_control_flow() else graphs.local, operands))
+        operands = list(map(tf.identity if graph_state.in_v1_control_flow() else graph_state.local, operands))
     if not tape.could_differentiate() or not lost_terms.is_possible(getattr(plan.call.definition, role)):
         return run(operands)
     problem = guard.error(name, "numpy")

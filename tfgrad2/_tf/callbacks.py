@@ -13,7 +13,7 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from tfgrad2._tf import graphs, tape
+from tfgrad2._tf import graph_state, tape
 from tfgrad2._tf.extras import Extra, find
 
 OP_TYPES = ("PyFunc", "PyFuncStateless")
@@ -29,18 +29,18 @@ def stateless(function: Callable[..., Any], inputs: list[Any], dtypes: list[Any]
 def _move(functions: Any, op: Any, token: str) -> Callable[..., Any]:
     """Point an op at another token, and return its function, which TensorFlow no longer holds."""
     function = functions.pop(op.get_attr("token").decode())
-    for graph in graphs.enclosing(op.graph):
+    for graph in graph_state.enclosing(op.graph):
         held = getattr(graph, "_py_funcs_used_in_graph", [])
         if function in held[-8:]:  # Other threads may have added theirs since.
             held.remove(function)
-    graphs.set_attribute(op, "token", s=token.encode())
+    graph_state.set_attribute(op, "token", s=token.encode())
     return function
 
 
 def _prove(api: Any) -> bool:
     token = f"tfgrad2 trial {uuid.uuid4().hex}"
     with tf.Graph().as_default():
-        op = graphs.producer(tf.numpy_function(lambda: 7.0, [], [tf.float64])[0], *OP_TYPES)
+        op = graph_state.producer(tf.numpy_function(lambda: 7.0, [], [tf.float64])[0], *OP_TYPES)
         function = api.functions[token] = _move(api.functions, op, token)
         op._set_device("/device:CPU:0")
         return function() == api.call(op.get_attr("token").decode(), None, ()) == 7
@@ -74,17 +74,17 @@ def add(
 
     It lives as long as the graph, under a token that tells `label` to a process that runs a stored copy.
     """
-    inputs = [graphs.local(tensor) for tensor in inputs]
+    inputs = [graph_state.local(tensor) for tensor in inputs]
     with tape.stop_recording():
-        op = graphs.producer(call_numpy(callback, inputs, dtypes, name)[0], *OP_TYPES)
-    graphs.keep_alive(callback)
+        op = graph_state.producer(call_numpy(callback, inputs, dtypes, name)[0], *OP_TYPES)
+    graph_state.keep_alive(callback)
     if TOKENS.api is None:
         return op
     token = f"{label} ({uuid.uuid4().hex})"
     function = _move(TOKENS.api.functions, op, token)
     # TensorFlow's wrapper only keeps AutoGraph away, which a running graph has no need of.
     function = callback if getattr(function, "__wrapped__", None) is callback else function
-    graphs.keep_alive(function)
+    graph_state.keep_alive(function)
     register(token, function)
     _place_on_host(op)
     return op
@@ -92,23 +92,27 @@ def add(
 
 def build(token: str, inputs: Sequence[Any], dtypes: Sequence[Any], stateful: bool, name: str) -> Any:
     """Add an op for a registered token to the current graph. No tape records it."""
-    inputs = [graphs.local(tensor) for tensor in inputs]
+    inputs = [graph_state.local(tensor) for tensor in inputs]
     make = tf.raw_ops.PyFunc if stateful else tf.raw_ops.PyFuncStateless
     with tape.stop_recording():
         made = make(input=inputs, token=token, Tout=list(dtypes), name=name)
     # Without outputs, the stateful op comes back as itself, and the other as an empty list.
-    op = graphs.producer(made[0], *OP_TYPES) if dtypes else made or graphs.current().get_operations()[-1]
+    op = (
+        graph_state.producer(made[0], *OP_TYPES)
+        if dtypes
+        else made or graph_state.current().get_operations()[-1]
+    )
     _place_on_host(op)
     return op
 
 
 def _place_on_host(op: Any) -> None:
-    given, host = op.device, graphs.host()
+    given, host = op.device, graph_state.host()
     if not host and not given:
         return
     device, has_moved = _on_host(given, host)
     op._set_device(device)
-    if has_moved and graphs.attribute(op, "_class"):
+    if has_moved and graph_state.attribute(op, "_class"):
         op._clear_attr("_class")  # It cannot stay colocated with an op on the device that it has left.
 
 

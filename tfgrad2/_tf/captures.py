@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
-from tfgrad2._tf import graphs
+from tfgrad2._tf import graph_state
 from tfgrad2._tf.tensors import is_eager
 from tfgrad2.errors import UnsupportedError
 
@@ -30,7 +30,7 @@ def _capturing(graph: Any, replacement: Callable[[Any, Callable[[Any], Any]], An
 def variables_readable() -> Iterator[None]:
     """A gradient may read a variable that the forward pass did not."""
     with contextlib.ExitStack() as stack:
-        for graph in graphs.enclosing(graphs.current()):
+        for graph in graph_state.enclosing(graph_state.current()):
             if hasattr(graph, "_forward_func_graph"):  # On 1.15 this adds inputs to the finished forward.
                 del graph._forward_func_graph
             if hasattr(graph, "_forward_graph") and graph.outer_graph.building_function:
@@ -68,7 +68,7 @@ def for_a_copy(gradient: Gradient, original: Any) -> Gradient:
                 )
             return capture(tensor)
 
-        with _capturing(graphs.current(), from_the_copy):
+        with _capturing(graph_state.current(), from_the_copy):
             return gradient(op, *dys)
 
     return copied

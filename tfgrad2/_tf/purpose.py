@@ -12,7 +12,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from tfgrad2._tf import graphs, registry
+from tfgrad2._tf import gradient_entries, graph_state
 from tfgrad2._tf.extras import Extra
 from tfgrad2._tf.version import VERSION
 
@@ -60,7 +60,7 @@ def _purpose_seen(api: Any, differentiate: Callable[[Any], Any]) -> Purpose:
 
     def op(x: Any) -> Any:
         y = tf.custom_gradient(lambda x: (tf.identity(x), gradient))(x)
-        registry.release(y)
+        gradient_entries.release(y)
         return y
 
     differentiate(op)
@@ -82,7 +82,7 @@ def _prove(in_eager_program: bool, api: Any) -> bool:
         ]
 
     with tf.Graph().as_default():
-        holds = graphs.trace(in_graph)[0] == [Purpose.SHARED, Purpose.FORWARD, Purpose.FORWARD]
+        holds = graph_state.trace(in_graph)[0] == [Purpose.SHARED, Purpose.FORWARD, Purpose.FORWARD]
     if not in_eager_program:
         return holds
     found = _purpose_seen(api, lambda op: _forward(tf.constant(1.0), tf.function(op, autograph=False)))
@@ -105,12 +105,12 @@ _FRAMES = {
 
 def prepare() -> None:
     """Run the trial in the forward pass. In a backward pass, TensorFlow may hold a lock that it needs."""
-    _FRAMES[graphs.in_eager_program()].api  # noqa: B018
+    _FRAMES[graph_state.in_eager_program()].api  # noqa: B018
 
 
 def of_function() -> Purpose:
     """The purpose of the backward pass that is being built for a function, a `cond` or a loop."""
     if VERSION < (2, 1):  # These have no forward mode.
         return Purpose.REVERSE
-    api = _FRAMES[graphs.in_eager_program()].api
+    api = _FRAMES[graph_state.in_eager_program()].api
     return Purpose.UNKNOWN if api is None else api.read()

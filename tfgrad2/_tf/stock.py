@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator
 import tensorflow as tf
 
 from tfgrad2._base.frames import module_of
-from tfgrad2._base.functions import named_after
+from tfgrad2._base.user_functions import named_after
 from tfgrad2._tf import extras
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2.errors import UnsupportedError

@@ -12,7 +12,7 @@ from typing import Any, Callable, List, NamedTuple, Sequence
 import tensorflow as tf
 
 from tfgrad2._base import structure
-from tfgrad2._tf import graphs, registry, walks
+from tfgrad2._tf import gradient_entries, graph_state, walks
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.extras import Extra, find
 from tfgrad2._tf.version import VERSION
@@ -59,7 +59,7 @@ def _prove(api: Any) -> bool:
     def row(i: Any) -> Any:
         seen.append(_in_pattern())
         negated = tf.negative(tf.gather(x, i))
-        _set_converter(api, graphs.producer(negated, "Neg"), convert)
+        _set_converter(api, graph_state.producer(negated, "Neg"), convert)
         return negated + tf.identity_n([tf.gather(x, 0)])[0]
 
     _install(api)
@@ -82,7 +82,7 @@ _CONVERTERS = Extra(
 
 
 def is_on() -> bool:
-    return _CONVERTERS.api is not None and registry.REGISTRY.api is not None
+    return _CONVERTERS.api is not None and gradient_entries.REGISTRY.api is not None
 
 
 def has_fallback() -> bool:
@@ -172,7 +172,7 @@ def _in_pattern() -> bool:
 
 def is_reliable() -> bool:
     """Whether pfor can take any code here. It fails in TF1 control flow."""
-    return is_on() and has_fallback() and not graphs.in_v1_control_flow()
+    return is_on() and has_fallback() and not graph_state.in_v1_control_flow()
 
 
 def map_stacked(function: Callable[[list[Any]], Any], tensors: Sequence[Any], stacked: Sequence[bool]) -> Any:
@@ -187,7 +187,7 @@ def map_stacked(function: Callable[[list[Any]], Any], tensors: Sequence[Any], st
 
     def stand_in(sample: Any, tensor: Any) -> Any:
         row = tf.raw_ops.Identity(input=sample)
-        convert_op(graphs.producer(row, "Identity"), lambda _: ([tensor], True))
+        convert_op(graph_state.producer(row, "Identity"), lambda _: ([tensor], True))
         return row
 
     @unconverted
@@ -195,7 +195,7 @@ def map_stacked(function: Callable[[list[Any]], Any], tensors: Sequence[Any], st
         return function(structure.combine(stacked, map(stand_in, samples, whole), shared))
 
     # tf.gradients colocates the ops that it builds, and pfor on 2.1 cannot convert a colocated op.
-    with graphs.current().colocate_with(None, ignore_existing=True):
+    with graph_state.current().colocate_with(None, ignore_existing=True):
         return _CONVERTERS.api.pfor(row, tf.shape(whole[0])[0] if size is None else size)
 
 
@@ -209,7 +209,7 @@ def _first_row(tensor: Any) -> Any:
 
 def reads_iteration(batch: Batch, results: Sequence[Any], is_older: Any, stops: Sequence[Any]) -> bool:
     """Whether ops built since a `walks.mark` use a tensor that pfor has replaced."""
-    outside = {id(inner): outer for outer, inner in getattr(graphs.current(), "captures", ())}
+    outside = {id(inner): outer for outer, inner in getattr(graph_state.current(), "captures", ())}
     sources = [outside.get(id(t), t) for t in walks.walk_back(results, is_older, stops, every_op=True)]
     replaced = {id(op) for op in batch.loop_ops if op.inputs and op.type != "ReadVariableOp"}
     given = {id(tensor) for tensor in stops}

@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from tfgrad2._tf.graphs import GRAPHS, current
+from tfgrad2._tf.graph_state import GRAPHS, current
 
 _SOURCES = frozenset({"Placeholder", "ReadVariableOp", "VarHandleOp", "VariableV2"})
 

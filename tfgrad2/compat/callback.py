@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfgrad2 import routes
 from tfgrad2._op import guard
-from tfgrad2._tf import callbacks, graphs, tape, tensors
+from tfgrad2._tf import callbacks, graph_state, tape, tensors
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2.compat.named_gradients import Gradient, as_rule, require_gradient
 from tfgrad2.errors import ContractError, UnsupportedError
@@ -102,7 +102,7 @@ def _warning_if_differentiated(label: str, outputs: list[Any], inputs: list[Any]
         return np.float32(0)
 
     def backward(linked: list[Any], results: list[Any], dys: list[Any], _: Any) -> list[Any]:
-        if not graphs.is_function(graphs.current()) or tf.executing_eagerly():
+        if not graph_state.is_function(graph_state.current()) or tf.executing_eagerly():
             warn(*(map(tensors.dense, dys, results) if tf.executing_eagerly() else [True]))
             return [None] * len(linked)
         # A function's second derivative may be traced although nobody asks for it, so only its run can tell.
@@ -156,13 +156,13 @@ def _build(
     callback: _Callback, inputs: list[Any], stateful: bool, name: str | None, rule: Any
 ) -> tuple[Any, Any]:
     """A real `PyFunc` op, so that any enclosing map applies to it, a stock one included."""
-    if graphs.in_xla():
+    if graph_state.in_xla():
         raise UnsupportedError(
             f"{callback.label} is Python code, which XLA cannot compile. Use jit_compile=False."
         )
     # TensorFlow's own tokens are numbers, so a saved graph would run whatever another process has there.
     token, function = f"py_func {callback.label!r} of another process ({uuid.uuid4().hex})", callback.in_graph
-    graphs.keep_alive(function)
+    graph_state.keep_alive(function)
     callbacks.register(token, function)
     op = callbacks.build(token, inputs, callback.dtypes, stateful, name or _op_type(stateful))
     if rule is not None:

@@ -13,7 +13,7 @@ from typing import Any, Callable, Mapping, TypeVar
 
 import tensorflow as tf
 
-from tfgrad2._tf import graphs
+from tfgrad2._tf import graph_state
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2.errors import ContractError
 from tfgrad2.overrides.hooks import op_tables
@@ -120,7 +120,7 @@ def register_to_random_name(grad_f: Gradient) -> str:
     _register_forwarder(text)
     weakref.finalize(name, op_tables.unregister_gradient, text)
     if not tf.executing_eagerly():
-        graphs.keep_alive(name)
+        graph_state.keep_alive(name)
     return name
 
 

@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from tfgrad2._base.functions import named_after, tf_fn
 from tfgrad2._base.scopes import suspended
+from tfgrad2._base.user_functions import named_after, tf_fn
 from tfgrad2._tf import tape
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.tensors import is_differentiable, node_name

@@ -17,7 +17,7 @@ from typing_extensions import Literal
 
 from tfgrad2 import shapes
 from tfgrad2._base import structure
-from tfgrad2._base.functions import named_after, signature_of, tf_fn, unmarked
+from tfgrad2._base.user_functions import named_after, signature_of, tf_fn, unmarked
 from tfgrad2._op.call import defaults
 from tfgrad2._op.on_arrays import OnArrays
 from tfgrad2._tf.autograph import unconverted

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 import numpy as np
 
 from tfgrad2._base import pickles, structure
-from tfgrad2._base.functions import is_tf_fn, signature_of
+from tfgrad2._base.user_functions import is_tf_fn, signature_of
 from tfgrad2.errors import ContractError
 from tfgrad2.gradients.keywords import accepted_by
 from tfgrad2.gradients.numeric.layout import Array, epsilon

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from typing_extensions import Protocol
 
-from tfgrad2._base.functions import tf_fn
+from tfgrad2._base.user_functions import tf_fn
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2.core import CustomOp
 from tfgrad2.errors import ContractError

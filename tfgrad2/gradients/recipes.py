@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfgrad2._base import pickles, structure
-from tfgrad2._base.functions import F, named_after, tf_fn
+from tfgrad2._base.user_functions import F, named_after, tf_fn
 from tfgrad2._op.export import names
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.tensors import is_differentiable, widened

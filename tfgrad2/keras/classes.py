@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence, TypeVar
 import tensorflow as tf
 
 from tfgrad2._base import structure
-from tfgrad2._tf import graphs
+from tfgrad2._tf import graph_state
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.tensors import node_name
 from tfgrad2.errors import ContractError, UnsupportedError
@@ -122,7 +122,7 @@ class OpLayer(_Layer):
             inputs = tf.nest.map_structure(lambda s: tf.compat.v1.placeholder(s.dtype, s.shape), specs)
             return structure.map_leaves(tf.TensorSpec.from_tensor, self.call(inputs))
 
-        return graphs.trace(call)[0]
+        return graph_state.trace(call)[0]
 
     def compute_output_spec(self, inputs: Any) -> Any:
         """For Keras 3, which otherwise gives each output the layer's dtype."""

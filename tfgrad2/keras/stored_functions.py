@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from tfgrad2._base.functions import unmarked
+from tfgrad2._base.user_functions import unmarked
 from tfgrad2._op.definition import definition_of
 from tfgrad2._op.export import names
 from tfgrad2.errors import ContractError

@@ -6,7 +6,7 @@ import inspect
 import types
 from typing import Any, Callable, TypeVar, cast
 
-from tfgrad2._base.functions import named_after
+from tfgrad2._base.user_functions import named_after
 from tfgrad2.errors import ContractError
 from tfgrad2.overrides._tf.activation import Block, Steps
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfgrad2._base import structure
 from tfgrad2._op import transpose
-from tfgrad2._tf import graphs, purpose, tape
+from tfgrad2._tf import graph_state, purpose, tape
 from tfgrad2._tf.tensors import dense, is_differentiable, is_eager
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.routes import refusal
@@ -21,7 +21,9 @@ def will_transpose(op: Any) -> bool:
     """Whether this is the backward pass of a function, built for an accumulator."""
     if tf.executing_eagerly() or not op.outputs or is_eager(op.outputs[0]):
         return False
-    return op.outputs[0].graph is not graphs.current() and purpose.of_function() is purpose.Purpose.FORWARD
+    return (
+        op.outputs[0].graph is not graph_state.current() and purpose.of_function() is purpose.Purpose.FORWARD
+    )
 
 
 def checked(rule: Callable[..., list[Any]], op: Any, dys: Sequence[Any]) -> list[Any]:
@@ -42,5 +44,5 @@ def checked(rule: Callable[..., list[Any]], op: Any, dys: Sequence[Any]) -> list
             f"The rule for {op.type} is not linear and differentiable in dy, so forward mode cannot use it. "
             "Replace the op with tfgrad2.with_gradient(..., jvp=...)."
         )
-        zeros = refusal.zeros_or_error(problem, like, alarm, graphs.in_xla())
+        zeros = refusal.zeros_or_error(problem, like, alarm, graph_state.in_xla())
         return gradients([seed * (1 + tf.stop_gradient(zero)) for seed, zero in zip(seeds, zeros)])

@@ -9,7 +9,7 @@ from typing_extensions import Literal
 
 from tfgrad2._base import structure
 from tfgrad2._base.scopes import suspended
-from tfgrad2._tf import graphs, purpose, tape, vectorize
+from tfgrad2._tf import graph_state, purpose, tape, vectorize
 from tfgrad2._tf.purpose import Purpose
 from tfgrad2._tf.tensors import is_differentiable, node_name
 from tfgrad2.errors import UnsupportedError
@@ -24,12 +24,12 @@ def current_route() -> Literal["v1", "v2"]:
     ...     tfgrad2.current_route()
     'v1'
     """
-    return "v1" if graphs.in_v1_graph() else "v2"
+    return "v1" if graph_state.in_v1_graph() else "v2"
 
 
 def current() -> Any:
     """That route's module."""
-    return v1 if graphs.in_v1_graph() else v2
+    return v1 if graph_state.in_v1_graph() else v2
 
 
 def attach(
@@ -47,9 +47,9 @@ def attach(
     """
     if tf.executing_eagerly():
         return _attach_eagerly(label, outputs, inputs, backward)
-    if graphs.in_defun():
+    if graph_state.in_defun():
         raise UnsupportedError(f"{label}: function.Defun ignores custom gradients. Use tf.function instead.")
-    if asks_purpose and graphs.is_function(graphs.current()):
+    if asks_purpose and graph_state.is_function(graph_state.current()):
         purpose.prepare()
     vectorized.watch()
 
@@ -57,7 +57,7 @@ def attach(
         link = Link(label, backward, len(ys), len(xs), asks_purpose=asks_purpose)
         return link.build(current(), [*ys, *xs, *closed])
 
-    if not graphs.stores_float_links_only() or vectorize.in_pattern():
+    if not graph_state.stores_float_links_only() or vectorize.in_pattern():
         return build(outputs, inputs, backward)
 
     y_mask, x_mask = list(map(is_differentiable, outputs)), list(map(is_differentiable, inputs))

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfgrad2._base import structure
 from tfgrad2._base.scopes import suspended
-from tfgrad2._tf import graphs, purpose, registry, tape, vectorize, walks
+from tfgrad2._tf import gradient_entries, graph_state, purpose, tape, vectorize, walks
 from tfgrad2._tf.purpose import Purpose
 from tfgrad2._tf.tensors import is_differentiable, node_name
 from tfgrad2.errors import ContractError, UnsupportedError
@@ -54,15 +54,15 @@ class Link:
 
     def build(self, route: Any, operands: list[Any]) -> list[Any]:
         """Add the op to the current graph by a route, and return its outputs."""
-        operands, count = [graphs.local(tensor) for tensor in operands], self.outputs
+        operands, count = [graph_state.local(tensor) for tensor in operands], self.outputs
         if len(operands) == count + self.inputs and (
-            graphs.stores_prevent_gradient() or not vectorize.is_on()
+            graph_state.stores_prevent_gradient() or not vectorize.is_on()
         ):
             operands[:count] = map(self._shielded, operands[:count])
         # Without the extras, tapes ignore a v1 link, and a copied body cannot use a v2 link. One of each can
         # serve both, since whatever ignores the outer one passes through it to the inner one.
         if (route is v1 and tape.RECORDING.api is None) or (
-            route is v2 and registry.REGISTRY.api is None and graphs.copies_bodies()
+            route is v2 and gradient_entries.REGISTRY.api is None and graph_state.copies_bodies()
         ):
             operands[:count], route = copy.copy(self)._add(v2, list(operands)), v1
         return self._add(route, operands)
@@ -78,12 +78,12 @@ class Link:
         except Exception:  # An accumulator has asked for that gradient. AutoGraph may wrap its LookupError.
             raise forward_mode_error(self.label) from None
         if not vectorize.is_on():  # pfor meets this op before the link.
-            vectorize.refuse(graphs.producer(shielded, "PreventGradient"), self.label)
+            vectorize.refuse(graph_state.producer(shielded, "PreventGradient"), self.label)
         return shielded
 
     def _add(self, route: Any, operands: list[Any]) -> list[Any]:
         name, raw, rest = node_name(self.label), operands[: self.outputs], operands[self.outputs :]
-        gradient_name = registry.new_name(self.label)
+        gradient_name = gradient_entries.new_name(self.label)
         has_tangents = tape.have_tangents(operands)
         by_hand = has_tangents or (route is v1 and tape.RECORDING.api is not None)
         self._operands = operands
@@ -92,7 +92,7 @@ class Link:
                 results = v1.attach(name, raw, rest, gradient_name, self._of_op)
             else:
                 results = v2.attach(name, raw, rest, lambda *dys: self.taped(*dys)[self.outputs :])
-        self._adopt(graphs.producer(results[0], "IdentityN"), gradient_name)
+        self._adopt(graph_state.producer(results[0], "IdentityN"), gradient_name)
         if has_tangents:
             self._results = results
             tape.record_with_tangents(self.label, results, operands, self.taped)
@@ -103,9 +103,9 @@ class Link:
 
     def _adopt(self, op: Any, gradient_name: str) -> None:
         """Apply the extras to the op that a route has made."""
-        if registry.REGISTRY.api is not None:
-            self._stock = op, registry.take_entry(op)
-            registry.assign(op, gradient_name, self, self.outputs)
+        if gradient_entries.REGISTRY.api is not None:
+            self._stock = op, gradient_entries.take_entry(op)
+            gradient_entries.assign(op, gradient_name, self, self.outputs)
         if not vectorize.is_on():
             vectorize.refuse(op, self.label)
 
@@ -126,7 +126,7 @@ class Link:
 
     def _stored(self, dys: Any) -> list[Any]:
         """The gradient as a SavedModel traces it: without an op, but with a `dy` for every operand."""
-        graphs.mark_stored_gradient()
+        graph_state.mark_stored_gradient()
 
         def gradients() -> list[Any]:
             # Once loaded, it gets zeros of size 1 along the unknown dimensions of an unused output.
@@ -135,7 +135,7 @@ class Link:
                 *(tf.broadcast_to(dy, tf.shape(y)) if is_differentiable(y) else None for y, dy in pairs)
             )
 
-        if not graphs.reads_from_body(gradients, self._results[0].graph):
+        if not graph_state.reads_from_body(gradients, self._results[0].graph):
             return gradients()
         error = UnsupportedError(
             f"{self.label}: TensorFlow cannot load the gradient of an op that was saved inside cond or "
@@ -151,11 +151,11 @@ class Link:
         if all(dy is None for dy in dys):
             return [None] * len(operands)
         why = Purpose.DUMMY if transposed else Purpose.REVERSE
-        if self.asks_purpose and not transposed and outputs[0].graph is not graphs.current():
+        if self.asks_purpose and not transposed and outputs[0].graph is not graph_state.current():
             why = purpose.of_function()
         with suspended():
             gradients = list(self.backward(operands[self.outputs : end], outputs, dys, why))
-            if len(operands) > end and graphs.in_v1_loop(outputs[0]):
+            if len(operands) > end and graph_state.in_v1_loop(outputs[0]):
                 # tf.gradients cannot start inside a cycle, so this pass goes on through the forward, whose
                 # inputs are stopped. That would spoil a second derivative, but such loops have none.
                 return dys + gradients + [None] * (len(operands) - end)

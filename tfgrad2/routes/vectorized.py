@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfgrad2._base import structure
 from tfgrad2._base.scopes import suspended
-from tfgrad2._tf import registry, vectorize, walks
+from tfgrad2._tf import gradient_entries, vectorize, walks
 from tfgrad2._tf.purpose import Purpose
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.routes import v1
@@ -23,7 +23,7 @@ def watch() -> None:
 
 
 def _find_converter(op: Any) -> vectorize.Converter | None:
-    outputs = registry.link_outputs(op)
+    outputs = gradient_entries.link_outputs(op)
     if outputs is None:
         return None
 
@@ -32,7 +32,7 @@ def _find_converter(op: Any) -> vectorize.Converter | None:
             f"{op.name}: a loaded op has no gradient under tf.vectorized_map. Use tf.map_fn."
         )
 
-    link = registry.assigned(op) or Link(op.name, stored_backward, outputs, len(op.inputs) - outputs)
+    link = gradient_entries.assigned(op) or Link(op.name, stored_backward, outputs, len(op.inputs) - outputs)
     return functools.partial(_convert, link)
 
 

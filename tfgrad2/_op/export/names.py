@@ -8,7 +8,7 @@ import weakref
 from typing import Any, Callable
 
 from tfgrad2._base import pickles
-from tfgrad2._base.functions import Wrapper
+from tfgrad2._base.user_functions import Wrapper
 from tfgrad2.errors import ContractError
 
 #: The recipes, such as `reverse_gradient`, by the names under which Keras files store them.

@@ -13,7 +13,7 @@ from tfgrad2._op.call import Call
 from tfgrad2._op.definition import Definition, definition_of
 from tfgrad2._op.export import codec, names
 from tfgrad2._op.plan import Kernel
-from tfgrad2._tf import callbacks, graphs
+from tfgrad2._tf import callbacks, graph_state
 from tfgrad2.errors import ContractError
 
 #: The kernels of this process's own graphs, by description. They do not depend on who holds the name now.
@@ -62,16 +62,16 @@ def obstacle(call: Call) -> str | None:
 def check_saveable(call: Call) -> None:
     """Make saving the current function fail, with the reason, if it could not be loaded with this call."""
     reason, export_name = obstacle(call), call.definition.export_name
-    if reason is None and export_name is not None and graphs.traced_for_saving() is not False:
+    if reason is None and export_name is not None and graph_state.traced_for_saving() is not False:
         try:
             names.find(export_name)
         except ContractError as error:
             reason = str(error).rstrip(".")
     if reason is not None:
         message = f"The tfgrad2 op {call.name!r} cannot be saved: {reason}."
-        if graphs.in_stored_gradient():  # Saving is under way, and does not look at a gradient's mark.
+        if graph_state.in_stored_gradient():  # Saving is under way, and does not look at a gradient's mark.
             raise ContractError(message)
-        graphs.refuse_saving(message)
+        graph_state.refuse_saving(message)
 
 
 def describe(kernel: Kernel) -> bytes:
@@ -86,7 +86,7 @@ def describe(kernel: Kernel) -> bytes:
         "saved": codec.encode(call.saved),
         "saves": call.definition.saves,
     }
-    if graphs.traced_for_saving():
+    if graph_state.traced_for_saving():
         return json.dumps(fields).encode()
     description = json.dumps({**fields, "trace": uuid.uuid4().hex}).encode()
     _traced[description] = kernel

@@ -12,7 +12,7 @@ from typing import Any, Hashable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfgrad2._base.functions import unmarked
+from tfgrad2._base.user_functions import unmarked
 from tfgrad2._tf import stock
 from tfgrad2.cli.proving.recording import digest
 from tfgrad2.compat import named_gradients

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfgrad2._tf import graphs
+from tfgrad2._tf import graph_state
 from tfgrad2._tf.tensors import is_eager
 from tfgrad2._tf.version import VERSION
 from tfgrad2.errors import UnsupportedError
@@ -68,7 +68,7 @@ def is_symbolic(value: Any) -> bool:
     package = _source(value)
     if package is None or package not in _PACKAGES:
         return False
-    return not graphs.in_v1_control_flow() and not in_call(package)
+    return not graph_state.in_v1_control_flow() and not in_call(package)
 
 
 def _source(tensor: Any) -> str | None:

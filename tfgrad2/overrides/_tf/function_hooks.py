@@ -15,7 +15,7 @@ from typing import Any, Callable, Hashable
 
 import tensorflow as tf
 
-from tfgrad2._tf import graphs
+from tfgrad2._tf import graph_state
 from tfgrad2.overrides._tf import eager, origin, stored
 from tfgrad2.overrides._tf.patches import HookedCall, PrivateModule, find, hook
 from tfgrad2.overrides._tf.state import BUILDING, Lifetime, Note, Rules, using, warn
@@ -125,7 +125,7 @@ def _call_twin(rules: Rules, call: HookedCall, make: Make, traces: bool) -> Any:
             twins.clear()
         twin = twins.setdefault(rules.layer, twin)
     if not tf.executing_eagerly():
-        graphs.keep_alive(twin)
+        graph_state.keep_alive(twin)
     try:
         result = call.with_argument(0, "self", twin.function).proceed_under(inner if traces else None)
     finally:

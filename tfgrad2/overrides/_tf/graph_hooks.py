@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tfgrad2._tf import graphs
+from tfgrad2._tf import graph_state
 from tfgrad2.overrides._tf import layers, logits, matching, origin, stored, tags
 from tfgrad2.overrides._tf.patches import HookedCall, PrivateModule, hook
 from tfgrad2.overrides._tf.state import Rules, using
@@ -42,10 +42,10 @@ def _import_graph_def(rules: Rules, call: HookedCall) -> Any:
     if call.caller.f_code.co_name == "import_graph_def_for_function":  # TensorFlow rebuilds a function.
         return call.proceed_under(None)
     with using(None):
-        older = set(graphs.current().get_operations())
+        older = set(graph_state.current().get_operations())
         graph_def = stored.override_graph_def(call.argument(0, "graph_def"), rules)
         result = call.with_argument(0, "graph_def", graph_def).proceed()
-    for op in graphs.current().get_operations():
+    for op in graph_state.current().get_operations():
         if op not in older:
             tags.dispatch_here(op)
     return result

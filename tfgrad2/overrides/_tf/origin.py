@@ -11,7 +11,7 @@ from typing import Any, Iterator
 import tensorflow as tf
 
 from tfgrad2._base.frames import LIBRARIES, module_of
-from tfgrad2._tf import graphs
+from tfgrad2._tf import graph_state
 from tfgrad2.overrides._tf.patches import PrivateModule
 
 function_lib = PrivateModule("eager.function", "ConcreteFunction")
@@ -135,7 +135,7 @@ def source(tensor_name: str) -> str:
 
 def is_building_a_model() -> bool:
     """Whether Keras is tracing layers just to infer shapes. Calling the model runs them anew."""
-    name = "" if tf.executing_eagerly() else getattr(graphs.current(), "name", "")
+    name = "" if tf.executing_eagerly() else getattr(graph_state.current(), "name", "")
     return name == "keras_graph" or "scratch_graph" in name
 
 

@@ -11,7 +11,7 @@ from typing import Any, Callable, Dict, NamedTuple, Tuple
 import tensorflow as tf
 
 from tfgrad2._base.frames import module_of
-from tfgrad2._base.functions import signature_of
+from tfgrad2._base.user_functions import signature_of
 from tfgrad2._tf import extras
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.overrides._tf.state import Rules, current, using

@@ -8,7 +8,7 @@ from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
 
-from tfgrad2._tf import captures, graphs
+from tfgrad2._tf import captures, graph_state
 from tfgrad2._tf.version import VERSION
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.overrides._tf import logits, matching, nodes, origin, tags
@@ -69,10 +69,10 @@ def override_graph_def(graph_def: Any, rules: Rules) -> Any:
     for node in graph_def.node:
         if any(callee.name in library.matched for callee in _callees(node)):
             for callee in library.link(node):
-                callee.add_to_graph(graphs.current())
+                callee.add_to_graph(graph_state.current())
     if matched and any(origin.is_backward(node) for node in graph_def.node):
         rules.note(STORED_GRADIENTS)
-    graphs.keep_alive(library.kept)
+    graph_state.keep_alive(library.kept)
     return graph_def
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfgrad2._tf import captures, graphs, purpose
+from tfgrad2._tf import captures, graph_state, purpose
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.overrides._tf import op_tables, patches
 from tfgrad2.overrides._tf.state import Gradient, Override, using
@@ -45,10 +45,10 @@ _vectorized: set[str] = set()
 
 def portable_name(rule: Override | None) -> str | None:
     """The name under which to store a rule for an op of the current graph, as TF1 did, or None."""
-    if rule is None or not graphs.in_v1_graph():
+    if rule is None or not graph_state.in_v1_graph():
         return None
     # TensorFlow may rebuild the body of a cond or a loop, and then takes the name's latest function.
-    return rule.name if isinstance(rule.rule, str) or not graphs.current().building_function else None
+    return rule.name if isinstance(rule.rule, str) or not graph_state.current().building_function else None
 
 
 def tag_op(op: Any, gradient: Gradient | None, name: str | None = None) -> None:
@@ -57,8 +57,8 @@ def tag_op(op: Any, gradient: Gradient | None, name: str | None = None) -> None:
         purpose.prepare()  # A rule asks why a function's backward pass is built.
     # Up to 2.3, Keras makes layers from the nodes of its own graph, which would outlive the scope.
     binding = Binding(gradient, op if getattr(op.graph, "name", None) == "keras_graph" else None)
-    graphs.keep_alive(binding)
-    redirected = graphs.attribute(op, _GRADIENT) is not None
+    graph_state.keep_alive(binding)
+    redirected = graph_state.attribute(op, _GRADIENT) is not None
     for key, value in _attributes(op.type, binding, redirected, name).items():
         op._set_attr(key, tf.compat.v1.AttrValue(s=value))
     if name is not None:
@@ -86,8 +86,8 @@ def _attributes(op_type: str, binding: Binding, redirected: bool, name: str | No
 
 def dispatch_here(op: Any) -> None:
     """Differentiate an op that is stored under its rule's name through the rule, as in every other mode."""
-    is_named = graphs.attribute(op, _GRADIENT) not in (None, _DISPATCHER.encode())
-    if not is_named or (graphs.attribute(op, _TOKEN) or b"") not in _bindings:
+    is_named = graph_state.attribute(op, _GRADIENT) not in (None, _DISPATCHER.encode())
+    if not is_named or (graph_state.attribute(op, _TOKEN) or b"") not in _bindings:
         return
     if hasattr(op, "_gradient_function"):
         op._gradient_function = _dispatch
@@ -103,12 +103,14 @@ def dispatch_here(op: Any) -> None:
 
 def gradient_of(op: Any) -> Gradient | None:
     """The gradient that a scope gave to a graph op, if any."""
-    token = graphs.attribute(op, _TOKEN)
+    token = graph_state.attribute(op, _TOKEN)
     if token is None:
         return None
     binding = _bindings.get(token)
     if binding is None:
-        if graphs.attribute(op, _GRADIENT) != _DISPATCHER.encode():  # Another process stored it under a name.
+        if (
+            graph_state.attribute(op, _GRADIENT) != _DISPATCHER.encode()
+        ):  # Another process stored it under a name.
             return None
         raise UnsupportedError(
             f"The {op.type} op {op.name!r} was built under override_gradients and then saved, and rules "
@@ -171,7 +173,7 @@ def _loop_if_tagged(converter: Any) -> Any:
     def convert(pfor_input: Any, *args: Any, **kwargs: Any) -> Any:
         if gradient_of(pfor_input.op) is None:
             # Up to 2.0, converters refuse unknown attributes.
-            if graphs.attribute(pfor_input.op, _TOKEN) == b"own":
+            if graph_state.attribute(pfor_input.op, _TOKEN) == b"own":
                 pfor_input.op._clear_attr(_TOKEN)
             return converter(pfor_input, *args, **kwargs)
         with using(None):

@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from tfgrad2._tf import graphs
+from tfgrad2._tf import graph_state
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.extras import Extra, find
 from tfgrad2._tf.tensors import node_name
@@ -31,9 +31,9 @@ def _prove(api: Any) -> bool:
         tf.RegisterGradient(name)(lambda op, dy: [seven])
         with graph.gradient_override_map({"IdentityN": name}):
             (y,) = tf.identity_n([x])
-        op = graphs.producer(y, "IdentityN")
+        op = graph_state.producer(y, "IdentityN")
         api.entries[f"{name}-2"] = {"type": api.entries.pop(gradient_name(op))["type"], "location": None}
-        graphs.set_attribute(op, _GRADIENT, s=f"{name}-2".encode())
+        graph_state.set_attribute(op, _GRADIENT, s=f"{name}-2".encode())
         try:
             return tf.get_static_value(tf.gradients(y, x)[0]) == 7
         finally:
@@ -64,7 +64,7 @@ def assign(op: Any, name: str, gradient: Callable[..., Any], outputs: int | None
     `outputs` marks the op as a link with that many. Unlike its gradient's name, the mark survives saving.
     """
     entries = REGISTRY.api.entries
-    graphs.keep_alive(gradient)
+    graph_state.keep_alive(gradient)
     reference = weakref.ref(gradient, lambda _: entries.pop(name, None))
 
     @unconverted
@@ -73,15 +73,15 @@ def assign(op: Any, name: str, gradient: Callable[..., Any], outputs: int | None
 
     entry.reference = reference  # type: ignore[attr-defined]
     entries[name] = {"type": entry, "location": ("tfgrad2", 0, name, None)}
-    graphs.set_attribute(op, _GRADIENT, s=name.encode())
+    graph_state.set_attribute(op, _GRADIENT, s=name.encode())
     if outputs is not None:
-        graphs.set_attribute(op, _OUTPUTS, i=outputs)
+        graph_state.set_attribute(op, _OUTPUTS, i=outputs)
 
 
 def release(result: Any) -> None:
     """Let the entry behind a result of `tf.custom_gradient` go with the current graph."""
     if REGISTRY.api is not None:
-        op = graphs.producer(result, "IdentityN")
+        op = graph_state.producer(result, "IdentityN")
         assign(op, new_name("trial"), take_entry(op))
 
 
@@ -93,9 +93,9 @@ def assigned(op: Any) -> Any:
 
 def gradient_name(op: Any) -> str | None:
     """The name of the gradient that replaces the op's own, if any."""
-    name = graphs.attribute(op, _GRADIENT)
+    name = graph_state.attribute(op, _GRADIENT)
     return None if name is None else name.decode()
 
 
 def link_outputs(op: Any) -> int | None:
-    return graphs.attribute(op, _OUTPUTS)
+    return graph_state.attribute(op, _OUTPUTS)
