@@ -30,6 +30,7 @@ TEST_TOOLS = (*PYTEST, "scipy", "pillow", "libcst", "loky", "tqdm")
 NEWEST_TOOLS = ("distributed", "pylops")
 RUFF = "ruff==0.17.8"
 MYPY = "mypy==2.5.0"
+SPHINX = ("sphinx==9.0.4", "myst-parser==5.2.1", "furo==2025.12.19", "sphinx-argparse==0.6.1")
 CLI_TESTS = ("tests/migrate", "tests/matrix")
 QUICK_TESTS = (
     "tests/contract/test_values.py",
@@ -84,9 +85,12 @@ def install_newest(session: nox.Session, *more: str) -> str | None:
     return minor
 
 
-def install_keras_2(session: nox.Session, minor: str | None) -> None:
+def install_tf1_extra(session: nox.Session, minor: str | None) -> None:
+    """What `tfgrad2[tf1]` installs, without the `tensorflow` that `tf-keras` requires."""
     if minor and tuple(map(int, minor.split("."))) >= (2, 16):
         session.install("--no-deps", f"tf-keras~={minor}.0")
+    if minor != OLDEST.minor:
+        session.install("tf-slim")
 
 
 def pytest(session: nox.Session, *arguments: str) -> None:
@@ -108,7 +112,7 @@ def test_command_line(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The library's tests, on this Python and the newest TensorFlow that it has."""
-    install_keras_2(session, install_newest(session, *TEST_TOOLS, *NEWEST_TOOLS))
+    install_tf1_extra(session, install_newest(session, *TEST_TOOLS, *NEWEST_TOOLS))
     test_library(session)
 
 
@@ -149,7 +153,7 @@ def types(session: nox.Session) -> None:
 def add_row(row) -> None:
     def run(session: nox.Session) -> None:
         install_row(session, row, *TEST_TOOLS, *(NEWEST_TOOLS if row is NEWEST else ()))
-        install_keras_2(session, row.minor)
+        install_tf1_extra(session, row.minor)
         in_the_middle = "not once and not slow" if os.environ.get("TFGRAD2_SHORT_ROWS") else "not once"
         test_library(session, *([] if row in (OLDEST, NEWEST) else ["-m", in_the_middle]))
         if row is OLDEST and not session.posargs:
@@ -167,7 +171,7 @@ for _row in ROWS.values():
 
 @nox.session(default=False, tags=["checks"], requires=["workflows"])
 def package(session: nox.Session) -> None:
-    """The guide's library depends on a wheel or a git URL, and passes its generated nox and tox matrices."""
+    """The tutorial's library depends on a wheel or a git URL, and passes its nox and tox matrices."""
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     rows = [f"tf{row.minor}" for row in (OLDEST, NEWEST)]
     with tempfile.TemporaryDirectory() as name:
@@ -202,8 +206,8 @@ def snapshot(session: nox.Session, target: Path) -> Path:
 
 
 def write_library(folder: Path, url: str) -> Path:
-    """Write the files that the guide shows, each of which opens with its name, with tfgrad2 at this URL."""
-    page = (ROOT / "migration_guide/library_authors.md").read_text(encoding="utf-8")
+    """Write the tutorial's files, each of which opens with its name, with tfgrad2 at this URL."""
+    page = (ROOT / "docs/tutorials/library.md").read_text(encoding="utf-8")
     for name, text in re.findall(r"^```\w+\n# (\S+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text.replace("git+file://localhost/path/to/clone", url), encoding="utf-8")
@@ -270,6 +274,14 @@ def callers(session: nox.Session) -> None:
         "tests/annotations/check.py",
         *session.posargs,
     )
+
+
+@nox.session(default=False, tags=["checks"], **on_python(NEWEST.python))
+def docs(session: nox.Session) -> None:
+    """The manual, in docs/_build/html. A warning or a dead internal link fails."""
+    install_row(session, NEWEST, *SPHINX, "sphinx-copybutton")
+    options = ["--quiet", "--fresh-env", "--fail-on-warning", "--conf-dir=docs"]
+    session.run("sphinx-build", *options, "--doctree-dir=docs/_build/doctrees", ".", "docs/_build/html")
 
 
 @nox.session(default=False, **on_python(NEWEST.python))

@@ -71,7 +71,7 @@ def documented_programs():
     """A program for each example, each page of the docs, and each block of the guide, which reuses names."""
     programs = {path.name: path.read_text(encoding="utf-8") for path in ROOT.glob("examples/*.py")}
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/[a-z]*/*.md")]:
-        programs[f"docs_{page.stem}.py"] = "".join(blocks(page))
+        programs["_".join(page.relative_to(ROOT).with_suffix(".py").parts)] = "".join(blocks(page))
     imports = "import numpy as np\nimport tensorflow as tf\nimport tfgrad2\n"
     for page in ROOT.glob("migration_guide/*.md"):
         programs.update({f"guide_{page.stem}_{i}.py": imports + code for i, code in enumerate(blocks(page))})

@@ -1,34 +1,17 @@
 """Every Python block of the guide runs, in the order of its page, and the pages link up."""
 
 import re
-import sys
-import types
 
 import pytest
 
 from tests.guide.pages import GUIDE, PAGES, blocks, read, running
 from tests.support import ROOT
-from tfgrad2.testing import MODES
-
-AUTHORS = read("library_authors")
-LIBRARY, ITS_TESTS = blocks(AUTHORS.text)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page.text) and page != AUTHORS], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page.text)], ids=lambda page: page.name)
 def test_page_runs_from_top_to_bottom(page):
     with running(*blocks(page.text)):
         pass  # The blocks hold the assertions.
-
-
-def test_the_library_passes_its_own_tests(monkeypatch):
-    with running(LIBRARY) as library:
-        monkeypatch.setitem(sys.modules, "mylib", types.SimpleNamespace(**library))
-    with running(ITS_TESTS) as tests:
-        for mode in MODES:
-            tests["test_norm"](mode)
-        tests["test_norm_against_finite_differences"]()
 
 
 @pytest.mark.once

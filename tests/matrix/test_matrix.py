@@ -16,7 +16,7 @@ import yaml
 from tfgrad2.cli import main
 
 ROOT = Path(__file__).parents[2]
-GUIDE = (ROOT / "migration_guide/library_authors.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/reference/matrix.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture
@@ -63,13 +63,13 @@ def test_the_newest_row_takes_the_patch_that_is_asked_for(matrix, specifier, pat
     assert row["requirements"] == [f"tensorflow==2.22.{patch}"]
 
 
-def test_the_guide_shows_what_the_command_prints(matrix):
+def test_the_docs_show_what_the_command_prints(matrix):
     assert (
-        f"$ tfgrad2 matrix --tensorflow 2.10 --format json\n{matrix('json', '--tensorflow=2.10')}```" in GUIDE
+        f"$ tfgrad2 matrix --tensorflow 2.10 --format json\n{matrix('json', '--tensorflow=2.10')}```" in PAGE
     )
     *most, last = map(minor, json.loads(matrix("json")))
-    assert re.search(rf"\| none \| {', '.join(most)} \(.*\) and {last} \|", GUIDE)
-    for floor, python in re.findall(r"`(>=2\.\d+)` (?:starts )?at (?:Python )?(3\.\d+)", GUIDE):
+    assert re.search(rf"\| none \| {', '.join(most)} \(.*\) and {last} \|", PAGE)
+    for floor, python in re.findall(r"`(>=2\.\d+)` (?:starts )?at (?:Python )?(3\.\d+)", PAGE):
         assert json.loads(matrix("json", "--tensorflow", floor))[0]["python"] == python
 
 
