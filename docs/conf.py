@@ -62,6 +62,8 @@ def _sidebar() -> str:
 def _add_generated_parts(app, name, source) -> None:
     if name == root_doc:
         source[0] += f"\n{_sidebar()}\n"
+    if name == "migration_guide/README":
+        source[0] += "\n```{toctree}\n:hidden:\n:glob:\n*\n```\n"
     for comment, directive in _GENERATED.items():
         source[0] = re.sub(comment, f"```{{eval-rst}}\n{directive}\n```", source[0])
 
