@@ -30,15 +30,21 @@ def backward(
         kept = [callback.pinned(plan.call.name, kept[0])]
     values = [*inputs, *outputs, *kept]
     seeds = [dense(dy, y) for dy, y, is_float in zip(dys, outputs, plan.float_outputs) if is_float]
+    if observers.of_ops is None or why is Purpose.DUMMY:
+        gradients = _gradients(plan, values, boxes, seeds, why)
+    else:
+        again = functools.partial(_call_again, plan)
+        compute = functools.partial(_gradients, plan, values, boxes, seeds, why)
+        gradients = observers.of_ops(again, definition.fwd, definition.grad, inputs, outputs, dys, compute)
+    return gradients + [None] * len(kept)
+
+
+def _gradients(plan: Plan, values: list[Any], boxes: list[Any], seeds: list[Any], why: Purpose) -> list[Any]:
     if tape.could_differentiate():
         found = _differentiable_gradients(plan, values, boxes, seeds, why)
     else:
         found = _run(plan, "grad", values + boxes + seeds)
-    gradients = found if len(found) == count else structure.combine(plan.float_inputs, found)
-    if observers.of_ops is not None and why is not Purpose.DUMMY:
-        again = functools.partial(_call_again, plan)
-        gradients = observers.of_ops(again, definition.fwd, definition.grad, inputs, outputs, dys, gradients)
-    return gradients + [None] * len(kept)
+    return found if len(found) == len(plan.float_inputs) else structure.combine(plan.float_inputs, found)
 
 
 def _call_again(plan: Plan, *inputs: Any) -> Any:

@@ -137,7 +137,8 @@ def _run(
             raise tf.errors.InternalError(None, None, f"{problem}, returned by {callback.label}.")
         outputs = [tf.convert_to_tensor(array, dtype) for array, dtype in zip(arrays, callback.dtypes)]
     attrs = ("Tin", [x.dtype for x in inputs], "Tout", callback.dtypes, "token", "")
-    return EagerOp(op_type, (name or op_type).rstrip("/"), inputs, outputs, attrs), rule or scoped
+    op = EagerOp(op_type, (name or op_type).rstrip("/"), inputs, outputs, attrs, callback.func)
+    return op, rule or scoped
 
 
 def _as_op_error(error: Exception) -> Exception:

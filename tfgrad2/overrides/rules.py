@@ -90,8 +90,9 @@ class Rule:
         with using(None):
             if forward_mode.will_transpose(op):
                 return forward_mode.checked(self._run, op, dys)
-            gradients = self._run(op, *dys)
-            return gradients if observers.of_rules is None else observers.of_rules(self, op, dys, gradients)
+            if observers.of_rules is not None:
+                return observers.of_rules(self, op, dys, lambda: self._run(op, *dys))
+            return self._run(op, *dys)
 
     def _run(self, op: Any, *dys: Any) -> list[Any]:
         view = OverriddenOp(op, self.layer)

@@ -119,20 +119,20 @@ class Observer:
 
         return gradient
 
-    def _rule(self, rule: Any, op: Any, dys: Sequence[Any], gradients: list[Any]) -> list[Any]:
+    def _rule(self, rule: Any, op: Any, dys: Sequence[Any], compute: Function) -> list[Any]:
         function = inspection.function_of(rule.rule)
         name = inspection.name_of(function, rule.rule if isinstance(rule.rule, str) else None)
         return self._observe(
-            Use(op.type, name, [function], rule), inspection.identity(function), op, dys, gradients
+            Use(op.type, name, [function], rule), inspection.identity(function), op, dys, compute()
         )
 
     def _op(
-        self, call: Function, fwd: Any, grad: Any, inputs: Any, outputs: Any, dys: Any, gradients: Any
+        self, call: Function, fwd: Any, grad: Any, inputs: Any, outputs: Any, dys: Any, compute: Function
     ) -> Any:
         functions = [inspection.function_of(grad), inspection.function_of(fwd), call]
         use = Use(None, inspection.name_of(functions[0]), functions, call)
         op = types.SimpleNamespace(type=None, name=use.name, inputs=inputs, outputs=outputs)
-        return self._observe(use, use, op, dys, list(gradients))
+        return self._observe(use, use, op, dys, list(compute()))
 
     def _observe(
         self, use: Use, key: Hashable, op: Any, dys: Sequence[Any], gradients: list[Any], entry: Any = None

@@ -32,7 +32,8 @@ _ATTRIBUTE_TYPES: dict[str, Any] = {
 class EagerOp:
     """An op that ran eagerly, as gradient functions expect to see a graph's.
 
-    `attrs` alternates names and values, as TensorFlow passes them.
+    `attrs` alternates names and values, as TensorFlow passes them. `callback` is the forward function of a
+    `PyFunc` or a `Defun`, which `tfgrad2 compare` checks.
     """
 
     type: str
@@ -40,6 +41,7 @@ class EagerOp:
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     attrs: Sequence[Any] = ()
+    callback: Any = None
     skip_input_indices = ()
 
     def get_attr(self, name: str) -> Any:
@@ -173,7 +175,8 @@ def _py_func(rules: Rules, call: HookedCall) -> Any:
             f"call differs from the {op_type} op that the rule is for. Use tfgrad2.compat.py_func."
         )
     attrs = ("Tin", [x.dtype for x in inputs], "Tout", dtypes, "token", "")
-    record(EagerOp(op_type, call.argument(4, "name") or op_type, inputs, outputs, attrs), gradient)
+    name = call.argument(4, "name") or op_type
+    record(EagerOp(op_type, name, inputs, outputs, attrs, call.argument(0, "func")), gradient)
     return result
 
 
