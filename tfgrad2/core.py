@@ -209,7 +209,9 @@ def _link(plan: Plan, tensors: Linked) -> Any:
     if plan.is_differentiable:
         boxes, saved = (saved, []) if eager and "fwd" in plan.callbacks else ([], saved)
         gradient = functools.partial(backward, plan, boxes)
-        ys = routes.attach(call.name, ys, xs + saved, gradient, closed, plan.is_transposable)
+        ys = routes.attach(
+            call.name, ys, xs + saved, gradient, closed, plan.is_transposable, sum(plan.float_inputs) > 1
+        )
     if hidden:
         ys = guard.refuse_terms(call.name, call.closure_error(), ys, hidden)
     return plan.build_outputs(ys)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable, Mapping, NoReturn
 
+from tfgrad2._base import structure
 from tfgrad2.errors import ContractError
 
 
@@ -28,6 +29,9 @@ class Op:
         instance: The `self` of a method, else None.
         forward: `forward(*inputs)` runs `fwd` again with the same keywords, and returns its outputs
             as the call does, uncast. It pickles when `fwd` does.
+        needs_gradient: A bool for each tensor of `inputs`, in their structure. It is False for an input that
+            is not floating or complex, or that the tape of this backward pass does not watch. `grad` may
+            return None for those.
     """
 
     inputs: tuple[Any, ...]
@@ -37,6 +41,11 @@ class Op:
     name: str
     instance: Any
     forward: Callable[..., Any]
+    needs_gradient: tuple[Any, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.needs_gradient:  # An Op that is made by hand, as in the test of a gradient.
+            object.__setattr__(self, "needs_gradient", structure.map_leaves(_is_float, self.inputs))
 
     def _not_a_value(self, *_: Any) -> NoReturn:
         raise ContractError(f"{self.name}: grad's first argument is the op, not an input. Use op.inputs[0].")
@@ -44,6 +53,11 @@ class Op:
     # The slip of those who come from JAX or autograd: `lambda x, dy: 2 * x * dy`.
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _not_a_value
     __truediv__ = __rtruediv__ = __pow__ = __matmul__ = __rmatmul__ = _not_a_value
+
+
+def _is_float(value: Any) -> bool:
+    name = getattr(getattr(value, "dtype", None), "name", type(value).__name__)
+    return "float" in name or "complex" in name
 
 
 class DerivedGradient:

@@ -47,6 +47,21 @@ def in_a_scope(x):
         return tf.atan(x)
 
 
+def only_if_needed(op, dy):
+    """Half of the slope for each input, and no gradient where `needs_gradient` says that none is wanted."""
+    cos = tf.cos if tf.is_tensor(dy) else np.cos
+    return [1.5 * cos(x) * dy if needed else None for x, needed in zip(op.inputs, op.needs_gradient)]
+
+
+def with_a_constant(op):
+    """The op's three inputs are `x`, a constant and `x` again."""
+    return lambda x: op(x, tf.constant(X), tf.identity(x))
+
+
+def first_sinh(x, *_):
+    return np.sinh(x)
+
+
 wrong_sinh = twin(tf.sinh, lambda x: 3 * tf.sin(x))
 saving = with_gradient(lambda x: (np.sinh(x), 3 * np.cos(x)), lambda op, dy: op.saved * dy, saves=True)
 #: Ours, its twin, and the derivatives that it has.
@@ -56,6 +71,12 @@ LEAVES = {
     "mixed": (with_gradient(np.sinh, tf_fn(thrice_cos)), wrong_sinh, "first jacobian second forward hvp"),
     "taped": (
         with_gradient(tf_fn(tf.sinh), tf_fn(by_a_tape)),
+        wrong_sinh,
+        "first jacobian second forward hvp",
+    ),
+    "needs": (with_a_constant(with_gradient(first_sinh, only_if_needed)), wrong_sinh, "first jacobian"),
+    "needs_tf": (
+        with_a_constant(with_gradient(first_sinh, tf_fn(only_if_needed))),
         wrong_sinh,
         "first jacobian second forward hvp",
     ),

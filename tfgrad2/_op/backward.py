@@ -18,12 +18,20 @@ from tfgrad2.routes import refusal
 
 
 def backward(
-    plan: Plan, boxes: list[Any], linked: list[Any], outputs: list[Any], dys: list[Any], why: Purpose
+    plan: Plan,
+    boxes: list[Any],
+    linked: list[Any],
+    outputs: list[Any],
+    dys: list[Any],
+    why: Purpose,
+    skipped: tuple[int, ...] = (),
 ) -> list[Any]:
     """The gradients for a link's inputs, which are the op's and then the saved tensors.
 
     `boxes` holds the saved object of an eager call, which is no tensor.
     """
+    if skipped and why is Purpose.REVERSE and observers.of_ops is None:
+        plan = plan.skipping(skipped)
     count, definition = len(plan.float_inputs), plan.call.definition
     inputs, kept = linked[:count], linked[count:]
     if kept and definition.saves_object:

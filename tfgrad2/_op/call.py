@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
 from tfgrad2._base import structure
+from tfgrad2._op import arrays
 from tfgrad2._op.definition import Definition
 from tfgrad2.errors import ContractError
 from tfgrad2.shapes import dims, rules
@@ -32,6 +33,12 @@ class Call:
     inputs: tuple[Any, ...]
     outputs: Any = None
     saved: Any = None
+    skipped: tuple[int, ...] = ()
+
+    def needs_gradient(self) -> tuple[Any, ...]:
+        specs = enumerate(structure.flatten(self.inputs))
+        needs = [arrays.is_differentiable(spec.dtype) and index not in self.skipped for index, spec in specs]
+        return structure.unflatten(self.inputs, needs)
 
     @property
     def name(self) -> str:

@@ -250,6 +250,7 @@ class Derivative(Example):
         self.dtypes = [values[i].dtype for i in self.owed]
         self.keywords = call.all_keywords()
         self.fields = {"name": self.name, "instance": next(iter(call.bound), None), "forward": self.forward}
+        self.fields["needs_gradient"] = call.needs_gradient()
         self.saves_object = call.definition.saves_object
         self.build_outputs = structure.builder(call.output_tuple(call.outputs))
         self.build_seeds, self.template = structure.builder(call.seeds(role)), call.owed(role)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 import weakref
@@ -56,7 +57,14 @@ class Plan:
         self.build_outputs = structure.builder(call.outputs)
         self.callbacks = frozenset(filter(call.definition.is_callback, call.definition.roles))
         self._kernels: dict[str, Kernel] = {}
+        self._skipping: dict[tuple[int, ...], Plan] = {}
         self._may_close_over = True
+
+    def skipping(self, skipped: tuple[int, ...]) -> Plan:
+        if skipped not in self._skipping:
+            call = dataclasses.replace(self.call, skipped=skipped)
+            self._skipping[skipped] = Plan(call, self.axes, self.compiled, self.rerun)
+        return self._skipping[skipped]
 
     def watched_by_closure(self) -> Sequence[Any]:
         """The watched tensors that NumPy's `fwd` can reach without receiving them."""

@@ -149,6 +149,7 @@ def _derivative(plan: Plan, role: str, operands: list[Any]) -> list[Any]:
         name=call.name,
         instance=next(iter(call.bound), None),
         forward=plan.rerun if "fwd" in plan.callbacks else lambda *args: _run_fwd(call, args)[0],
+        needs_gradient=call.needs_gradient(),
     )
     with contextlib.nullcontext() if tf.executing_eagerly() else captures.variables_readable():
         result = in_reverse_mode(_run, call, role, (op, *structure.unflatten(call.seeds(role), seeds)), {})

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import uuid
 from typing import Any, Callable, ContextManager, Sequence
 
 import tensorflow as tf
 
+from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.extras import Extra, find
 from tfgrad2._tf.tensors import is_differentiable, is_eager
 from tfgrad2._tf.version import VERSION
@@ -77,6 +79,65 @@ def _prove_forward_mode(api: Any) -> bool:
 FORWARD_MODE = Extra(
     "recording on accumulators", "ops refuse forward mode", _look_up_forward_mode, _prove_forward_mode
 )
+
+
+#: The op type under which `record_with_skipped` records. The op's one attribute is its gradient.
+_SKIPPING_OP = f"tfgrad2-{uuid.uuid4().hex}"
+
+
+def _look_up_skipped_inputs() -> dict[str, Any]:
+    record_gradient = find("eager.backprop:record_gradient", "eager.backprop:_record_gradient")
+    name = [None] * (record_gradient.__code__.co_argcount - 4)  # The oldest releases also take the op's name.
+
+    def record(outputs: list[Any], inputs: list[Any], gradient: Callable[..., Any]) -> None:
+        record_gradient(_SKIPPING_OP, tuple(inputs), ("gradient", gradient), tuple(outputs), *name)
+
+    return {"record": record}
+
+
+@unconverted
+def _skipping_gradient(op: Any, *dys: Any) -> Any:
+    return op.attrs[1](*dys, skipped=tuple(op.skip_input_indices or ()))
+
+
+def _prove_skipped_inputs(api: Any) -> bool:
+    with contextlib.suppress(KeyError):  # Another thread has registered it.
+        tf.RegisterGradient(_SKIPPING_OP)(_skipping_gradient)
+    seen = []
+
+    def gradient(dy: Any, skipped: tuple[int, ...]) -> list[Any]:
+        seen.append(skipped)
+        return [dy, None, dy]
+
+    with tf.Graph().as_default():
+        early, never, late, y = (tf.constant(value) for value in (1.0, 2.0, 3.0, 4.0))
+        with tf.GradientTape() as tape:
+            tape.watch(early)
+            api.record([y], [early, never, late], gradient)
+            tape.watch(late)
+        return tape.gradient(y, early) is not None and seen == [(1,)]
+
+
+_SKIPPED_INPUTS = Extra(
+    "reading of the inputs that a tape skips",
+    "op.needs_gradient is True for every floating input",
+    _look_up_skipped_inputs,
+    _prove_skipped_inputs,
+)
+
+
+def record_with_skipped(
+    label: str, outputs: list[Any], inputs: list[Any], gradient: Callable[..., Any]
+) -> None:
+    """Record an op whose inputs have no tangents, and whose `gradient` takes `skipped=`.
+
+    In each backward pass, that keyword holds the indices of the inputs that the tape does not watch.
+    """
+    # An accumulator would trace the gradient of such a record, so `have_tangents` must be able to tell.
+    if _SKIPPED_INPUTS.api is None or (FORWARD_MODE.api is None and VERSION >= (2, 1)):
+        record_operation(label, outputs, inputs, gradient)
+    else:
+        _SKIPPED_INPUTS.api.record(outputs, inputs, gradient)
 
 
 def could_possibly_record() -> bool:

@@ -39,26 +39,27 @@ def attach(
     backward: Backward,
     closed: Sequence[Any] = (),
     asks_purpose: bool = False,
+    takes_skipped: bool = False,
 ) -> list[Any]:
     """Return `outputs` as tensors whose gradient for `inputs` is `backward`.
 
     Eager outputs must be new tensors that no tape has recorded. `closed` lists the other graph tensors that
-    the outputs depend on, which keep TensorFlow's own gradient. For `asks_purpose`, see `Link`.
+    the outputs depend on, which keep TensorFlow's own gradient. For the last two, see `Link`.
     """
     if tf.executing_eagerly():
-        return _attach_eagerly(label, outputs, inputs, backward)
+        return _attach_eagerly(label, outputs, inputs, backward, takes_skipped)
     if graph_state.in_defun():
         raise UnsupportedError(f"{label}: function.Defun ignores custom gradients. Use tf.function instead.")
     if asks_purpose and graph_state.is_function(graph_state.current()):
         purpose.prepare()
     vectorized.watch()
 
-    def build(ys: list[Any], xs: list[Any], backward: Backward) -> list[Any]:
-        link = Link(label, backward, len(ys), len(xs), asks_purpose=asks_purpose)
+    def build(ys: list[Any], xs: list[Any], backward: Backward, takes_skipped: bool = False) -> list[Any]:
+        link = Link(label, backward, len(ys), len(xs), asks_purpose, takes_skipped)
         return link.build(current(), [*ys, *xs, *closed])
 
     if not graph_state.stores_float_links_only() or vectorize.in_pattern():
-        return build(outputs, inputs, backward)
+        return build(outputs, inputs, backward, takes_skipped)
 
     y_mask, x_mask = list(map(is_differentiable, outputs)), list(map(is_differentiable, inputs))
     (ys, other_ys), (xs, other_xs) = structure.partition(outputs, y_mask), structure.partition(inputs, x_mask)
@@ -84,23 +85,26 @@ def attach_within_backward(
     return link.build(v1, outputs + inputs)
 
 
-def _attach_eagerly(label: str, outputs: list[Any], inputs: list[Any], backward: Backward) -> list[Any]:
+def _attach_eagerly(
+    label: str, outputs: list[Any], inputs: list[Any], backward: Backward, takes_skipped: bool = False
+) -> list[Any]:
     recording = tape.RECORDING.api
     if recording is not None and not recording.could_record():
         return outputs
     results = None
 
-    def gradient(*dys: Any, transposed: bool = False) -> list[Any]:
+    def gradient(*dys: Any, transposed: bool = False, **skipped: Any) -> list[Any]:
         if results is None:
             raise forward_mode_error(label)
+        why = Purpose.DUMMY if transposed else Purpose.REVERSE
         with suspended():
-            return backward(inputs, results, list(dys), Purpose.DUMMY if transposed else Purpose.REVERSE)
+            return backward(inputs, results, list(dys), why, **skipped)
 
     if tape.have_tangents(inputs):
         results = outputs
         tape.record_with_tangents(label, outputs, inputs, gradient)
     elif recording is not None and v2.fast_path:
-        recording.record(label, outputs, inputs, gradient)
+        (tape.record_with_skipped if takes_skipped else recording.record)(label, outputs, inputs, gradient)
         results = outputs
     else:
         results = v2.attach(node_name(label), outputs, inputs, gradient)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from dataclasses import dataclass, field
-from typing import Any, Callable, List
+from typing import Any, Callable, List, Sequence
 
 import tensorflow as tf
 
@@ -19,7 +20,7 @@ from tfgrad2.routes import refusal, v1, v2
 
 #: `backward(inputs, outputs, dys, purpose)` gives one gradient, or None, per input. It takes its tensors from
 #: its arguments, since they may belong to a copy of the graph. A `dy` may be None or `tf.IndexedSlices`.
-Backward = Callable[[List[Any], List[Any], List[Any], Purpose], List[Any]]
+Backward = Callable[..., List[Any]]
 
 
 def forward_mode_error(label: str) -> UnsupportedError:
@@ -38,6 +39,8 @@ class Link:
         outputs: How many operands are outputs.
         inputs: How many are inputs.
         asks_purpose: Whether `backward` needs to know why the backward pass of a function is built.
+        takes_skipped: Whether `backward` takes `skipped=`, the indices of the inputs that a tape does not
+            watch. It gets that keyword only from a tape that tells.
         any_shape: Whether `backward` serves a whole batch as it serves one example.
     """
 
@@ -46,6 +49,7 @@ class Link:
     outputs: int
     inputs: int
     asks_purpose: bool = False
+    takes_skipped: bool = False
     any_shape: bool = False
     _operands: list[Any] = field(init=False, default_factory=list)
     _results: list[Any] = field(init=False, default_factory=list)
@@ -85,7 +89,7 @@ class Link:
         name, raw, rest = node_name(self.label), operands[: self.outputs], operands[self.outputs :]
         gradient_name = gradient_entries.new_name(self.label)
         has_tangents = tape.have_tangents(operands)
-        by_hand = has_tangents or (route is v1 and tape.RECORDING.api is not None)
+        by_hand = has_tangents or ((route is v1 or self.takes_skipped) and tape.RECORDING.api is not None)
         self._operands = operands
         with tape.stop_recording() if by_hand else contextlib.nullcontext():
             if route is v1:
@@ -97,7 +101,8 @@ class Link:
             self._results = results
             tape.record_with_tangents(self.label, results, operands, self.taped)
         elif by_hand:
-            tape.record_operation(self.label, results, operands, self.taped)
+            record = tape.record_with_skipped if self.takes_skipped else tape.record_operation
+            record(self.label, results, operands, self.taped)
         self._results = results
         return list(results)
 
@@ -118,11 +123,12 @@ class Link:
             return self._stored(dys)
         return self._gradients(list(op.inputs), list(op.outputs[: self.outputs]), dys)
 
-    def taped(self, *dys: Any, transposed: bool = False) -> list[Any]:
+    def taped(self, *dys: Any, transposed: bool = False, skipped: Sequence[int] = ()) -> list[Any]:
         """The gradient as a tape takes it: without an op."""
         if not self._results:
             raise forward_mode_error(self.label)
-        return self._gradients(self._operands, self._results, dys, transposed)
+        inputs = tuple(index for index in range(self.inputs) if self.outputs + index in skipped)
+        return self._gradients(self._operands, self._results, dys, transposed, inputs)
 
     def _stored(self, dys: Any) -> list[Any]:
         """The gradient as a SavedModel traces it: without an op, but with a `dy` for every operand."""
@@ -146,15 +152,23 @@ class Link:
         found = structure.combine(mask, refusal.zeros_or_error(error, floats, floats))
         return [None] * self.outputs + found[self.outputs :]
 
-    def _gradients(self, operands: list[Any], outputs: list[Any], dys: Any, transposed: bool = False) -> Any:
+    def _gradients(
+        self,
+        operands: list[Any],
+        outputs: list[Any],
+        dys: Any,
+        transposed: bool = False,
+        skipped: tuple[int, ...] = (),
+    ) -> Any:
         dys, end = list(dys[: self.outputs]), self.outputs + self.inputs
         if all(dy is None for dy in dys):
             return [None] * len(operands)
         why = Purpose.DUMMY if transposed else Purpose.REVERSE
         if self.asks_purpose and not transposed and outputs[0].graph is not graph_state.current():
             why = purpose.of_function()
+        backward = functools.partial(self.backward, skipped=skipped) if skipped else self.backward
         with suspended():
-            gradients = list(self.backward(operands[self.outputs : end], outputs, dys, why))
+            gradients = list(backward(operands[self.outputs : end], outputs, dys, why))
             if len(operands) > end and graph_state.in_v1_loop(outputs[0]):
                 # tf.gradients cannot start inside a cycle, so this pass goes on through the forward, whose
                 # inputs are stopped. That would spoil a second derivative, but such loops have none.

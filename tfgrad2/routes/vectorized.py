@@ -43,14 +43,16 @@ def _convert(link: Link, batch: vectorize.Batch) -> tuple[list[Any], bool]:
         return replace(link).build(v1, batch.tensors), False
     stacked = batch.stacked[count:end]
 
-    def backward(inputs: list[Any], outputs: list[Any], dys: list[Any], why: Purpose) -> list[Any]:
+    def backward(
+        inputs: list[Any], outputs: list[Any], dys: list[Any], why: Purpose, **skipped: Any
+    ) -> list[Any]:
         has_dy = [dy is not None for dy in dys]
         seeds = [tf.convert_to_tensor(dy) for dy in dys if dy is not None]
         has_gradient: list[bool] = []
 
         def example(row: list[Any]) -> list[Any]:
             is_older, example_dys = walks.mark(), structure.combine(has_dy, row[end:])
-            found = link.backward(row[: link.inputs], row[link.inputs : end], example_dys, why)
+            found = link.backward(row[: link.inputs], row[link.inputs : end], example_dys, why, **skipped)
             has_gradient[:] = [g is not None for g in found]
             found = [tf.convert_to_tensor(g) for g in found if g is not None]
             if vectorize.reads_iteration(batch, found, is_older, row):

@@ -86,6 +86,8 @@ def describe(kernel: Kernel) -> bytes:
         "saved": codec.encode(call.saved),
         "saves": call.definition.saves,
     }
+    if call.skipped:
+        fields["skipped"] = call.skipped
     if graph_state.traced_for_saving():
         return json.dumps(fields).encode()
     description = json.dumps({**fields, "trace": uuid.uuid4().hex}).encode()
@@ -107,7 +109,12 @@ def _restore(export_name: str, description: bytes) -> Kernel:
     codec.check_format(fields.get("format"), what)
     if fields["role"] not in definition.roles or fields["saves"] != definition.saves:
         raise ContractError(f"{what} was stored with another jvp= or saves= than it is now defined with.")
-    call = Call(definition, (), *(fields[key] for key in ("keywords", "inputs", "outputs", "saved")))
+    call = Call(
+        definition,
+        (),
+        *(fields[key] for key in ("keywords", "inputs", "outputs", "saved")),
+        tuple(fields.get("skipped", ())),
+    )
     return Kernel(call, fields["role"], tuple(Map(tuple(a), tuple(b)) for a, b in fields["maps"]))
 
 
