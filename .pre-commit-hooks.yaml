@@ -4,6 +4,7 @@
   entry: tfgrad2 check
   language: python
   types_or: [python, jupyter]
+  require_serial: true  # The command spreads the files over the cores itself.
   # The command needs no TensorFlow, so pip skips all dependencies, and the list names those that it imports.
   additional_dependencies:
     - --no-deps

@@ -163,6 +163,18 @@ def test_a_rule_is_read_if_another_file_hands_it_to_an_idiom(command, user, is_p
     assert rule.read_text() == (RULE.replace("tf.where", "tf.compat.v1.where") if is_ported else RULE)
 
 
+def test_a_file_is_read_with_the_rest_of_its_repository_whichever_files_are_named(command):
+    Path(".git").mkdir()
+    write("lib/rules.py", RULE)
+    write("models/net.py", "from lib.rules import by_row\nhelpers.gradient_override_map({'Relu': by_row})")
+    assert "TG010" in command("check", "lib/rules.py").out
+    text = "import tensorflow as tf\nG = tf.get_default_graph()\ndef f(m): G.gradient_override_map(m)\n"
+    shared = write("lib/shared.py", text)
+    write("models/user.py", "from lib.shared import G")
+    command("migrate", "--write", shared)
+    assert "G = tf.compat.v1.get_default_graph()" in shared.read_text()
+
+
 def steps(result):
     return result.err.partition("Next steps:\n")[2].splitlines()
 
@@ -231,7 +243,7 @@ def test_neither_command_imports_tensorflow_or_runs_the_code(tmp_path):
     (tmp_path / "a.py").write_text(BEFORE + "open('ran', 'w')\n", "utf-8")
     code = """
         import runpy, sys
-        for sys.argv[1:], status in ((["check", "."], 1), (["migrate", "--write", "."], 0)):
+        for sys.argv[1:], status in ((["check", "--tf1", "."], 1), (["migrate", "--write", "--tf1", "."], 0)):
             try:
                 runpy.run_module("tfgrad2", run_name="__main__")
             except SystemExit as stop:

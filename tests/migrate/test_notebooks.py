@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,23 @@ def test_a_cell_that_is_indented_as_a_whole(command):
     assert command("migrate", "--write", ".").status == 0
     source = "".join(json.loads(PATH.read_text())["cells"][1]["source"])
     assert source == "\n  import tensorflow as tf\n  import tfgrad2\n  tfgrad2.compat.py_func(f, [], [])"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        " # A comment\nimport tensorflow as tf\nif x:\n    tf.py_func(f, [], [])",
+        "    # A comment\nimport tensorflow as tf\nif x:\n    tf.py_func(f, [], [])",
+        " import tensorflow as tf\ntf.py_func(f, [], [])",
+        "  import tensorflow as tf\n# A comment\n  tf.py_func(f, [], [])",
+    ],
+)
+def test_a_cell_whose_first_line_is_out_of_step_comes_out_as_every_ipython_reads_it(command, cell):
+    PATH.write_text(json.dumps(notebook(["", cell])))
+    assert command("migrate", "--write", ".").status == 0
+    assert "\nimport tfgrad2\n" in sources()[1]
+    assert "tfgrad2.compat.py_func(" in sources()[1]
+    compile(textwrap.dedent(sources()[1]), "<cell>", "exec")
 
 
 def test_an_old_notebook_with_worksheets(command):

@@ -16,20 +16,21 @@ CASES = re.findall(
 )
 
 
-@pytest.mark.parametrize(("expected", "case"), [pytest.param(*case[1:], id=case[0]) for case in CASES])
-def test_port(expected, case):
+@pytest.mark.parametrize(("name", "expected", "case"), [pytest.param(*case, id=case[0]) for case in CASES])
+def test_port(name, expected, case):
+    tf1 = name.startswith("--tf1")
     before, _, after = case.replace("C.", "tfgrad2.compat.").partition("---\n")
     offset = 0 if re.search(r"\bimport\b", before) else 1
     if offset:
         before = "import tensorflow as tf\n" + before
         after = after and "import tensorflow as tf\nimport tfgrad2\n" + after
 
-    ported, findings = engine.port(before, lambda name: False)
+    ported, findings = engine.port(before, lambda name: False, tf1=tf1)
     assert ported == (after or before)
     found = [f"{f.code}@{f.line - offset}{'!' if f.status is Status.MANUAL else ''}" for f in findings]
     assert sorted(found) == sorted(expected.split())
 
-    again, left = engine.port(ported, lambda name: False)
+    again, left = engine.port(ported, lambda name: False, tf1=tf1)
     assert again == ported
     assert sorted(f.code for f in left) == sorted(f.code for f in findings if f.status is Status.MANUAL)
 

@@ -14,7 +14,15 @@ from tfgrad2.cli.terminal import emit, say
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser = sources.add_parser(commands, "check", "Report the custom gradients that go wrong under TF2")
-    parser.add_argument("--format", choices=list(report.FORMATS), default="text", help="default: text")
+    parser.add_argument(
+        "--format",
+        choices=list(report.FORMATS),
+        default="text",
+        help="print lines of text (the default), a JSON list, or annotations for GitHub Actions",
+    )
+    parser.add_argument(
+        "--tf1", action="store_true", help="also list the TF1 names that tfgrad2.tf1 does not have on TF2"
+    )
     return parser
 
 

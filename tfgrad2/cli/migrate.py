@@ -14,9 +14,17 @@ from tfgrad2.cli.terminal import emit, say
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     parser = sources.add_parser(
-        commands, "migrate", "Port them to tfgrad2.compat, and show the change as a diff"
+        commands, "migrate", "Port TF1 custom gradients to tfgrad2.compat, and show the change as a diff"
     )
-    parser.add_argument("--write", action="store_true", help="change the files")
+    parser.add_argument(
+        "--write", action="store_true", help="change the files; without it, nothing is written"
+    )
+    parser.add_argument(
+        "--tf1",
+        action="store_true",
+        help="also rewrite the imports of TensorFlow, tf.contrib and Keras to tfgrad2.tf1, so that the code "
+        "runs on TF 1.15 and on TF2; this takes the place of tf_upgrade_v2",
+    )
     return parser
 
 
@@ -31,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
             + report.skipped(outcomes)
             + report.migrate_summary(outcomes, options.write)
         )
-        for line in next_steps.describe(options.paths, outcomes, options.write):
+        for line in next_steps.describe(options.paths, outcomes, options.write, options.tf1):
             say(line)
 
     return sources.run(options, show, port=True, write=options.write)

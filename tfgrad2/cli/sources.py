@@ -45,7 +45,9 @@ def run(
         return 2
     try:
         found = files.find(options.paths, options.exclude)
-        examiner = Examiner(files.Codebase(found), frozenset(options.paths), port, for_writing=write)
+        examiner = Examiner(
+            files.Codebase(found), frozenset(options.paths), port, for_writing=write, tf1=options.tf1
+        )
         outcomes = list(_progress(_examine(examiner, found), len(found)))
         if write:  # Only now, so that no file's port depends on which others were written before it.
             outcomes = [save(outcome) for outcome in outcomes]

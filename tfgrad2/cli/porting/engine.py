@@ -7,7 +7,7 @@ import gc
 import itertools
 import re
 import sys
-from typing import Callable, Iterator
+from typing import Callable, Collection, Iterator
 
 import libcst as cst
 
@@ -18,16 +18,19 @@ from tfgrad2.cli.porting.rules import (
     Port,
     built_models,
     changing_globals,
+    defuns,
     graph_walking,
     graphs,
     imports,
     kernels,
     leftovers,
+    missing_names,
     override_maps,
     py_funcs,
     registrations,
     registry,
     renamed_ops,
+    tf1_imports,
     unmatched,
     where,
 )
@@ -38,6 +41,7 @@ _RULES = (
     graph_walking,
     override_maps,
     py_funcs,
+    defuns,
     registrations,
     registry,
     graphs,
@@ -55,14 +59,19 @@ def _never(name: str) -> bool:
     return False
 
 
-def check(code: str, is_rule: Callable[[str], bool] = _never) -> list[Finding]:
+def check(code: str, is_rule: Callable[[str], bool] = _never, tf1: bool = False) -> list[Finding]:
     """What the rules find in `code`. The arguments are those of `port`."""
     with _guarded(code):
-        return [f for f in _run(code, lambda name: True, is_rule).findings if f.status is not Status.NOTE]
+        work = _run(code, lambda name: True, is_rule, tf1)
+        return [finding for finding in work.findings if finding.status is not Status.NOTE]
 
 
 def port(
-    code: str, is_shared: Callable[[str], bool], is_rule: Callable[[str], bool] = _never
+    code: str,
+    is_shared: Callable[[str], bool],
+    is_rule: Callable[[str], bool] = _never,
+    tf1: bool = False,
+    own_modules: Collection[str] = (),
 ) -> tuple[str, list[Finding]]:
     """The ported code, and the findings and notes about the original.
 
@@ -70,13 +79,17 @@ def port(
         code: A module whose lines end in line feeds.
         is_shared: Whether other files may use a global or attribute of this name.
         is_rule: Whether another file may use the function of this name as a gradient.
+        tf1: Whether to import `tfgrad2.tf1` in place of TensorFlow and Keras.
+        own_modules: Which of `tensorflow` and `keras` are the project's own modules, and so stay.
     """
     with _guarded(code):
-        work = _run(code, is_shared, is_rule)
+        work = _run(code, is_shared, is_rule, tf1)
+        for rule in _CLEAN_UP if work.edits else ():
+            rule.run(work)
+        if tf1:
+            tf1_imports.run(work, own_modules)
         if not work.edits:
             return code, work.findings
-        for rule in _CLEAN_UP:
-            rule.run(work)
         return _carry(code, work.tree.module.code, work.edits.apply().code), work.findings
 
 
@@ -92,12 +105,14 @@ def _carry(code: str, printed: str, ported: str) -> str:
     return source_text.carry("".join(written[:count]), before, after) + footer
 
 
-def _run(code: str, is_shared: Callable[[str], bool], is_rule: Callable[[str], bool]) -> Port:
+def _run(code: str, is_shared: Callable[[str], bool], is_rule: Callable[[str], bool], tf1: bool) -> Port:
     tree = SourceTree(code)
     found = sites.find(tree)
-    work = Port(tree, found, Edits(tree), is_shared, rule_bodies.find(tree, found, is_rule))
+    work = Port(tree, found, Edits(tree), is_shared, rule_bodies.find(tree, found, is_rule), tf1)
     for rule in _RULES:
         rule.run(work)
+    if tf1:
+        missing_names.run(work)
     return work
 
 

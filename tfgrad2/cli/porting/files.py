@@ -71,6 +71,24 @@ def is_notebook(path: Path) -> bool:
     return path.suffix.lower() == ".ipynb"
 
 
+def hides_package(name: str, path: Path) -> bool:
+    """Whether `import name` in the file at `path` finds a module of the project, and not the package."""
+    script = Path(os.path.abspath(path))
+    root = _repository(script) or Path.cwd()
+    folders = [script.parent, *(folder for folder in script.parents if root in (folder, *folder.parents))]
+    return any(
+        os.path.isfile(module) and module != script
+        for folder in folders
+        if not os.path.isfile(folder / "__init__.py")
+        for module in (folder / f"{name}.py", folder / name / "__init__.py")
+    )
+
+
+def _repository(path: Path) -> Path | None:
+    """The top folder of the git repository that holds `path`."""
+    return next((f for f in Path(os.path.abspath(path)).parents if os.path.exists(f / ".git")), None)
+
+
 def read(path: Path) -> bytes:
     limit = notebook.MAX_BYTES if is_notebook(path) else syntax.MAX_BYTES
     try:
@@ -91,7 +109,9 @@ class Codebase:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = dict.fromkeys(paths)
+        self._absolute = set(map(os.path.abspath, paths))
         self._folders: set[Path] = set()
+        self._repositories: set[Path] = set()
         self._has_idiom: dict[Path, bool] = {}
         self._scanned: set[Path] = set()
         self._by_imported_word: dict[bytes, set[Path]] = collections.defaultdict(set)
@@ -112,10 +132,21 @@ class Codebase:
         return not self._importers(path, [*links, *users]).isdisjoint(users)
 
     def _around(self, path: Path) -> list[Path]:
-        """The files of the run, and the scripts beside `path`."""
+        """The files of the run, the scripts beside `path`, and the files of its repository.
+
+        So a file's findings do not depend on which others are named with it, as by pre-commit.
+        """
         if path.parent not in self._folders:
             self._folders.add(path.parent)
-            self._paths.update(dict.fromkeys(path.parent.glob("*.py")))
+            others = list(path.parent.glob("*.py"))
+            root = _repository(path)
+            if root is not None and root not in self._repositories:
+                self._repositories.add(root)
+                others += _walk(root, ())
+            for other in others:
+                if os.path.abspath(other) not in self._absolute:
+                    self._absolute.add(os.path.abspath(other))
+                    self._paths[other] = None
         return list(self._paths)
 
     def _importers(self, path: Path, others: Sequence[Path]) -> set[Path]:

@@ -14,14 +14,26 @@ OPS = "tensorflow.python.framework.ops"
 # Codebases pass these on through `from common import *`, and notebooks through other notebooks.
 _CONVENTIONS = {"tf": "tensorflow", "tf1": "tensorflow", "tfv1": "tensorflow", "ops": OPS}
 # The second form is another module's import, as in `keras.backend.tf`.
-_SPELLING = re.compile(r"^(tensorflow(_core)?|.*\.tf)(\._api\.v\d)?(\.compat\.v[12])*(?=\.|$)")
+_SPELLING = re.compile(r"^(tensorflow(_core)?|tfgrad2\.tf1|.*\.tf)(\._api\.v\d)?(\.compat\.v[12])*(?=\.|$)")
 _IMPORTER = re.compile(r"(?i)import|lazy|require|(load|get)_?(module|lib)")
 _TENSORFLOW_GETTER = re.compile(r"_?((\w+_)?(import|get|load|require|lazy)_?)?(tf|tensorflow)(_?v?\d)?")
 
 
 def resolve(tree: SourceTree, node: cst.CSTNode) -> set[str]:
     """The names that `node` may have, such as `tensorflow.py_func`, with `compat.v1` left out."""
-    return {_SPELLING.sub("tensorflow", name) for name in spellings(tree, node)}
+    return set(map(_plain, spellings(tree, node)))
+
+
+def imports(statement: cst.Import | cst.ImportFrom) -> list[tuple[cst.CSTNode, str]]:
+    """Each part of an import statement, with the name of what it loads, as `resolve` gives names."""
+    if isinstance(statement.names, cst.ImportStar):
+        return [(statement, _plain(_module(statement)))]
+    prefix = f"{_module(statement)}." if isinstance(statement, cst.ImportFrom) else ""
+    return [(alias, _plain(prefix + alias.evaluated_name)) for alias in statement.names]
+
+
+def _plain(name: str) -> str:
+    return _SPELLING.sub("tensorflow", name).replace("tensorflow.standalone_keras", "keras")
 
 
 def references(tree: SourceTree, *targets: str) -> list[cst.BaseExpression]:
@@ -32,7 +44,7 @@ def references(tree: SourceTree, *targets: str) -> list[cst.BaseExpression]:
         if last_name(assignment.value) in lasts:
             aliases |= {last_name(target.target) for target in assignment.targets}
     found: list[cst.BaseExpression] = [
-        *(a for a in tree.find(cst.Attribute) if a.attr.value in lasts and _is_loaded(tree, a)),
+        *(a for a in tree.find(cst.Attribute) if a.attr.value in lasts and is_loaded(tree, a)),
         *(n for n in tree.find(cst.Name) if n.value in lasts | aliases and tree.is_read(n)),
     ]
     return [node for node in found if resolve(tree, node) & set(targets)]
@@ -92,13 +104,12 @@ def _attribute(tree: SourceTree, node: cst.Attribute, seen: tuple[cst.CSTNode, .
 def _loaded_by(tree: SourceTree, call: cst.Call, seen: tuple[cst.CSTNode, ...]) -> Iterator[str]:
     """The module that a call imports late: `import_module("tensorflow")`, or a function that returns it."""
     name = last_name(call)
-    paths = [
-        path for path in (literal(arg.value) for arg in call.args) if path and path.startswith("tensorflow")
-    ]
+    strings = (literal(arg.value) or "" for arg in call.args)
+    paths = [path for path in strings if path.startswith(("tensorflow", "tfgrad2.tf1"))]
     bindings = tree.bindings(name, call) if isinstance(call.func, cst.Name) else []
     own = [binding for binding in bindings if isinstance(binding, cst.FunctionDef)]
     if paths and _IMPORTER.search(name):
-        yield "tensorflow" if name == "__import__" else paths[-1]
+        yield paths[-1].partition(".")[0] if name == "__import__" else paths[-1]
     elif own:
         yield from _modules(tree, [value for function in own for value in tree.results(function)], seen)
     elif not call.args and _TENSORFLOW_GETTER.fullmatch(name):
@@ -148,12 +159,13 @@ def _imported(statement: cst.Import | cst.ImportFrom, name: str) -> Iterator[str
             yield f"{_module(statement)}.{path}" if isinstance(statement, cst.ImportFrom) else path
 
 
-def _module(statement: cst.ImportFrom) -> str:
+def _module(statement: Any) -> str:
     name = get_full_name_for_node(statement.module) if statement.module else ""
     return "." * len(statement.relative) + (name or "")
 
 
-def _is_loaded(tree: SourceTree, node: cst.Attribute) -> bool:
+def is_loaded(tree: SourceTree, node: cst.Attribute) -> bool:
+    """Whether an attribute is read, and is neither assigned nor part of an import."""
     statements = (cst.Import, cst.ImportFrom)
     in_import = any(isinstance(ancestor, statements) for ancestor in tree.ancestors(node))
     return not in_import and not isinstance(tree.parent(node), cst.AssignTarget)

@@ -11,11 +11,11 @@ from tfgrad2.cli.porting import files
 from tfgrad2.cli.porting.outcome import Outcome
 
 _REQUIREMENTS = ("requirements*", "setup.py", "setup.cfg", "pyproject.toml", "environment.y*ml", "Pipfile")
-_WITHOUT_A_GRADIENT = {"TG003"}
+_WITHOUT_A_GRADIENT = {"TG003", "TG015"}
 
 
-def describe(paths: Sequence[Path], outcomes: Sequence[Outcome], written: bool) -> list[str]:
-    """The lines that end the output of `migrate`: a numbered list, or nothing if no file changes."""
+def describe(paths: Sequence[Path], outcomes: Sequence[Outcome], written: bool, tf1: bool) -> list[str]:
+    """The lines that end the output of `migrate`: a numbered list, or nothing if no step applies."""
     changed = [outcome for outcome in outcomes if outcome.is_changed]
     has_gradients = any(set(outcome.fixed) - _WITHOUT_A_GRADIENT for outcome in changed)
     old = [outcome.path for outcome in outcomes if outcome.is_tf1]
@@ -24,12 +24,19 @@ def describe(paths: Sequence[Path], outcomes: Sequence[Outcome], written: bool) 
         steps.append(
             "Before you add --write, run the old program on TF 1.15: tfgrad2 record truth.npz SCRIPT"
         )
-    if changed and old:
+    graph_api = sorted({f"tf.{name}" for outcome in outcomes for name in outcome.graph_api})
+    if graph_api:
+        steps.append(
+            f"The code uses {', '.join(graph_api)}. To run it on TF2 as it is, add --tf1 to this command, "
+            "in place of tf_upgrade_v2."
+        )
+    elif changed and old:
         steps.append(f"Port the rest of the TF1 API: {_upgrade_command(paths, old)}")
-    if any(b"tfgrad2" in outcome.after for outcome in changed) and not _is_required(paths):
-        steps.append("Add tfgrad2 to the project's requirements: the ported code imports it.")
+    requirement = "tfgrad2[tf1]" if tf1 else "tfgrad2"
+    if any(b"tfgrad2" in outcome.after for outcome in changed) and not _is_required(requirement, paths):
+        steps.append(f"Add {requirement} to the project's requirements: the ported code imports it.")
     if has_gradients:
-        steps.append("Prove the port: tfgrad2 compare truth.npz SCRIPT")
+        steps.append(f"Prove the port: tfgrad2 compare {'--strict ' if tf1 else ''}truth.npz SCRIPT")
         steps[-1] += " (`tfgrad2 record` makes truth.npz from the old program)" if written else ""
     return ["Next steps:", *(f"  {number}. {step}" for number, step in enumerate(steps, 1))] if steps else []
 
@@ -47,16 +54,15 @@ def _upgrade_command(paths: Sequence[Path], old: Sequence[Path]) -> str:
     return f"tf_upgrade_v2 --in{kind} {names[0]} --out{kind} {names[1]}"
 
 
-def _is_required(paths: Sequence[Path]) -> bool:
-    """Whether the nearest list of requirements, in or above each of the paths, names tfgrad2."""
-    return all(
-        map(_lists_tfgrad2, {path.resolve() if path.is_dir() else path.resolve().parent for path in paths})
-    )
+def _is_required(requirement: str, paths: Sequence[Path]) -> bool:
+    """Whether the nearest list of requirements, in or above each of the paths, has `requirement`."""
+    folders = {path.resolve() if path.is_dir() else path.resolve().parent for path in paths}
+    return all(_is_listed(requirement, folder) for folder in folders)
 
 
-def _lists_tfgrad2(start: Path) -> bool:
+def _is_listed(requirement: str, start: Path) -> bool:
     for folder in (start, *start.parents):
         lists = [files.read_if_possible(path) for pattern in _REQUIREMENTS for path in folder.glob(pattern)]
         if lists:
-            return any(b"tfgrad2" in data for data in lists)
+            return any(requirement.encode() in data for data in lists)
     return False

@@ -35,7 +35,8 @@ _MAGIC = re.compile(
 )
 _RUNS_PYTHON = r"(?:time|timeit|capture|prun)\b"
 _FOREIGN_CELL = re.compile(rf"\s*(?:%%{_RUNS_PYTHON}.*\n\s*)*%%(?!{_RUNS_PYTHON})")
-_FIRST_INDENT = re.compile(r"(?:[ \t]*\n)*([ \t]*)")
+_INDENT = re.compile(r"(?m)^[ \t]*(?=\S)")
+_IMPORTED = re.compile(r"\b(?:import|from) +(\w+)")
 _SPACE = re.compile(r"[\s,:]*")
 
 
@@ -44,18 +45,23 @@ class _Cell:
     number: int
     source: str
     code: str
-    indent: str  # IPython takes the first line's indentation off every line.
+    indent: str | None  # What IPython takes off every line. None if the lines do not all have it.
 
 
 class Notebook:
     """The same interface as `Script`. Cells are numbered from 1, Markdown cells included.
 
+    Args:
+        data: The file.
+        wanted: What a cell must mention for the rules to need it.
+
     Attributes:
-        refused: The cells that mention an idiom and do not parse: why, and their source.
+        refused: The cells that are wanted and do not parse: why, and their source.
         skipped: A remark for each other cell that may hold a gradient in code that is not read.
     """
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, wanted: re.Pattern[str]) -> None:
+        self._wanted = wanted
         self._magics: list[str] = []
         self._cells: list[_Cell] = []
         self.opaque = ""
@@ -70,7 +76,7 @@ class Notebook:
             raise Refusal("The notebook is not valid UTF-8.") from None
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
             raise Refusal("The JSON is not a notebook: expected `cells`, each with a `source`.") from None
-        if not any(mentions.IDIOM.search(source) for source in sources.values()):
+        if not any(wanted.search(source) for source in sources.values()):
             self.code = "\n".join(sources.values())  # No rule will run, so it need not parse.
             return
         for number, source in sources.items():
@@ -91,7 +97,10 @@ class Notebook:
         for cell, new in reversed(list(zip(self._cells, code.split(f"{_CELL}\n")[1:]))):
             if new != cell.code:
                 start, end = spans[cell.number]
-                before, after = (textwrap.indent(self._unmask(c), cell.indent) for c in (cell.code, new))
+                if cell.indent is None:
+                    before, after = source_text.normalise(cell.source), self._unmask(new)
+                else:
+                    before, after = (textwrap.indent(self._unmask(c), cell.indent) for c in (cell.code, new))
                 source = source_text.carry(cell.source, before, after)
                 text = text[:start] + _dump(source, text[start:end], is_ascii) + text[end:]
         return text.encode("utf-8")
@@ -101,12 +110,10 @@ class Notebook:
         if _FOREIGN_CELL.match(code):
             self._leave_unread(number, source, "under a cell magic")
             return
-        indent = _FIRST_INDENT.match(code)[1]  # type: ignore[index]
-        code = self._mask(re.sub(f"(?m)^{indent}", "", code))
         try:
-            syntax.require_sound(code)
+            code, indent = self._as_python(code)
         except Refusal as refusal:
-            if mentions.IDIOM.search(source):
+            if self._wanted.search(source):
                 refusal.cell = number
                 self.refused.append((refusal, source))
                 self.opaque += source + "\n"
@@ -116,9 +123,34 @@ class Notebook:
             self._cells.append(_Cell(number, source, code, indent))
             self._leave_unread(number, "".join(self._magics[known:]), "in a line magic")
 
+    def _as_python(self, cell: str) -> tuple[str, str | None]:
+        """The code that IPython runs for a cell, and the cell's `indent`.
+
+        IPython 9 takes off the indentation that all lines share, and earlier ones that of the first line.
+        """
+
+        def without(indent: str) -> str:
+            code = self._mask(re.sub(f"(?m)^{indent}", "", cell))
+            syntax.require_sound(code)
+            return code
+
+        indents = _INDENT.findall(cell)
+        shared = min(indents, key=len, default="")
+        try:
+            return without(shared), shared
+        except Refusal:
+            return without(indents[0]), None
+
     def _leave_unread(self, number: int, text: str, where: str) -> None:
         self.opaque += text + "\n"
-        found = sorted({*mentions.IDIOM.findall(text), *mentions.RULE.findall(text)})
+        imported = _IMPORTED.findall(text)
+        found = sorted(
+            {
+                *mentions.IDIOM.findall(text),
+                *mentions.RULE.findall(text),
+                *filter(self._wanted.fullmatch, imported),
+            }
+        )
         if found:
             self.skipped.append(f"cell {number} mentions {', '.join(found)} {where}")
 

@@ -27,6 +27,7 @@ class Outcome:
         fixed: The codes of the findings that the port removed.
         skipped: What was not read, and does not count against the file.
         is_tf1: Whether the file has names that only `tf_upgrade_v2` ports. Only a port looks.
+        graph_api: Which of `tf.placeholder`, `tf.layers` and `tf.contrib` it uses. Only a port looks.
     """
 
     path: Path
@@ -36,6 +37,7 @@ class Outcome:
     after: bytes = b""
     skipped: Sequence[str] = ()
     is_tf1: bool = False
+    graph_api: frozenset[str] = frozenset()
 
     @property
     def is_changed(self) -> bool:
@@ -49,20 +51,24 @@ class Examiner:
     Attributes:
         named: The files that the user named, and not only their folder. These must have valid syntax.
         for_writing: Whether positions should refer to the ported file, which is about to be saved.
+        tf1: Whether the code is to run on `tfgrad2.tf1`.
     """
 
     codebase: files.Codebase
     named: frozenset[Path]
     port: bool
     for_writing: bool
+    tf1: bool
 
     def __call__(self, path: Path) -> Outcome:
         data = b""
         try:
             data = files.read(path)
-            if not (path in self.named or mentions.is_worth_opening(data) or self._has_rule(path, data)):
+            if not (
+                path in self.named or mentions.is_worth_opening(data, self.tf1) or self._has_rule(path, data)
+            ):
                 return Outcome(path)
-            document = _open(path, data)
+            document = self._open(path, data)
             try:
                 outcome = self._examine(path, data, document)
             except Refusal as refusal:
@@ -70,23 +76,38 @@ class Examiner:
                 raise
         except Refusal as refusal:
             return _refused(path, refusal, data)
-        return dataclasses.replace(outcome, is_tf1=self.port and mentions.uses_tf1_names(document.code))
+        if not self.port or self.tf1:
+            return outcome
+        code = document.code
+        return dataclasses.replace(
+            outcome, is_tf1=mentions.uses_tf1_names(code), graph_api=mentions.graph_api(code)
+        )
+
+    @property
+    def _wanted(self) -> re.Pattern[str]:
+        """What code must mention for the rules to run on it."""
+        return mentions.IDIOM_OR_TENSORFLOW if self.tf1 else mentions.IDIOM
+
+    def _open(self, path: Path, data: bytes) -> Document:
+        return Notebook(data, self._wanted) if files.is_notebook(path) else Script(data)
 
     def _examine(self, path: Path, data: bytes, document: Document) -> Outcome:
         if isinstance(document, Notebook):
-            is_read = mentions.IDIOM.search(document.code)
+            is_read = self._wanted.search(document.code)
             outcome = self._analyse(path, data, document) if is_read else Outcome(path)
             refused = [_finding(refusal, mentions.IDIOM.findall(text)) for refusal, text in document.refused]
             findings = sorted([*outcome.findings, *refused], key=lambda finding: finding.cell or 0)
             return dataclasses.replace(outcome, findings=findings, skipped=document.skipped)
-        if mentions.IDIOM.search(document.code):
+        if self._wanted.search(document.code):
             return self._analyse(path, data, document)
         try:
             syntax.require_valid(document.code)
         except Python2Refusal:
             if path in self.named:
                 raise
-            return Outcome(path, skipped=["it is Python 2, and mentions no idiom"])
+            return Outcome(
+                path, skipped=["it is Python 2, and mentions no idiom. Convert it to Python 3 to run it"]
+            )
         return self._analyse(path, data, document) if self._has_rule(path, data) else Outcome(path)
 
     def _has_rule(self, path: Path, data: bytes) -> bool:
@@ -106,15 +127,18 @@ class Examiner:
 
         old = document.code
         if not self.port:
-            return Outcome(path, _place(engine.check(old, is_rule), document))
-        new, findings = engine.port(old, is_shared, is_rule)
+            return Outcome(path, _place(engine.check(old, is_rule, self.tf1), document))
+        own_modules = [
+            name for name in ("tensorflow", "keras") if self.tf1 and files.hides_package(name, path)
+        ]
+        new, findings = engine.port(old, is_shared, is_rule, self.tf1, own_modules)
         notes = [finding for finding in findings if finding.status is Status.NOTE]
         if new == old:
             return Outcome(path, _place([f for f in findings if f not in notes], document))
-        after, left = document.encode(new), engine.check(new, is_rule)
+        after, left = document.encode(new), engine.check(new, is_rule, self.tf1)
         # Positions refer to the file as it is on disk when the command ends.
         if self.for_writing:
-            remarks = _place([*left, *_follow(notes, old, new)], _open(path, after))
+            remarks = _place([*left, *_follow(notes, old, new)], self._open(path, after))
         else:
             remarks = _place([*_follow(left, new, old), *notes], document)
         return Outcome(path, remarks, [f.code for f in findings if f.status is Status.FIXABLE], data, after)
@@ -128,10 +152,6 @@ def save(outcome: Outcome) -> Outcome:
     except Refusal as refusal:
         return _refused(outcome.path, refusal, outcome.before)
     return outcome
-
-
-def _open(path: Path, data: bytes) -> Document:
-    return Notebook(data) if files.is_notebook(path) else Script(data)
 
 
 def _refused(path: Path, refusal: Refusal, data: bytes) -> Outcome:

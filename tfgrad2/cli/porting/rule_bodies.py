@@ -39,7 +39,7 @@ def _handed_to_helpers(tree: SourceTree) -> Iterator[cst.BaseExpression]:
     for call in tree.find(cst.Call):
         if last_name(call) in ("use_gradient", "register_to_random_name"):
             yield from (arg.value for arg in call.args)
-        elif "py_func" in last_name(call) or last_name(call) == "make_tf_fun":
+        elif "py_func" in last_name(call) or last_name(call) in ("make_tf_fun", "Defun"):
             yield from (arg.value for arg in call.args if arg.keyword and "grad" in arg.keyword.value)
 
 

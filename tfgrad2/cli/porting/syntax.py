@@ -75,7 +75,9 @@ def _refusal(error: Exception, code: str) -> Refusal:
     text = "".join(code.split("\n")[line - 1 : line])
     if _PYTHON_2.search(text) or isinstance(error, TabError):
         return Python2Refusal(
-            f"This looks like Python 2 ({error.msg}). Convert it to Python 3 first.", line, column
+            f"This looks like Python 2 ({error.msg}). Convert it to Python 3 first, as with `2to3 -w`.",
+            line,
+            column,
         )
     return Refusal(
         "Syntax error under Python {}.{}: {}.".format(*sys.version_info[:2], error.msg), line, column

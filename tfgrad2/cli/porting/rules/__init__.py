@@ -21,6 +21,7 @@ class Port:
     Attributes:
         is_shared: Whether other files may use a global or attribute of this name.
         rule_bodies: The functions that run in a backward pass.
+        tf1: Whether the module is to run on `tfgrad2.tf1`.
         held: The callees of the scopes and registrations that must stay as they are.
     """
 
@@ -29,6 +30,7 @@ class Port:
     edits: Edits
     is_shared: Callable[[str], bool]
     rule_bodies: list[Any]
+    tf1: bool
     findings: list[Finding] = field(default_factory=list)
     held: set[cst.CSTNode] = field(default_factory=set)
 

@@ -18,8 +18,13 @@ _IMPORT = cst.Import([cst.ImportAlias(cst.Name("tfgrad2"))])
 
 
 def run(port: Port) -> None:
-    if not port.edits:
-        return
+    if not port.tf1:
+        _keep_tf1_names(port)
+    if port.edits.uses_compat and not _import_lazily(port):
+        _import_at_the_top(port)
+
+
+def _keep_tf1_names(port: Port) -> None:
     tree = port.tree
     for node in names.references(tree, "tensorflow.get_default_graph"):
         is_tf1_spelling = set(names.spellings(tree, node)) == {"tensorflow.get_default_graph"}
@@ -28,8 +33,6 @@ def run(port: Port) -> None:
     for statement in tree.find(cst.ImportFrom):
         if statement.module and not statement.relative and tree.text(statement.module) == "tensorflow":
             _move_tf1_names(port, statement)
-    if port.edits.uses_compat and not _import_lazily(port):
-        _import_at_the_top(port)
 
 
 def _move_tf1_names(port: Port, statement: Any) -> None:
@@ -86,7 +89,9 @@ def _import_lazily(port: Port) -> bool:
 def _loads_tensorflow(port: Port, line: cst.SimpleStatementLine) -> bool:
     statement = line.body[0]
     if _is_import(statement):
-        return bool(re.match(r"(from|import) (.*, )?(tensorflow|keras)\b", port.tree.text(statement)))
+        return bool(
+            re.match(r"(from|import) (.*, )?(tensorflow|keras|tfgrad2\.tf1)\b", port.tree.text(statement))
+        )
     if not isinstance(statement, cst.Assign) or port.edits.is_dropped(statement):
         return False
     # The result of an unknown call is TensorFlow only by the name that it is given.
@@ -146,7 +151,11 @@ def _import_at_the_top(port: Port) -> None:
         return
     line = cst.SimpleStatementLine([_IMPORT])
     imports = [s for s in early if isinstance(s, cst.SimpleStatementLine) and _is_import(s.body[0])]
-    anchors = [s for s in imports if "tensorflow" in tree.text(s.body[0])]
+    anchors = [
+        s
+        for s in imports
+        if re.search(r"tensorflow|tfgrad2\.tf1(?!\.standalone_keras)", tree.text(s.body[0]))
+    ]
     if not anchors:
         for statement in early:
             text = tree.text(statement.body[0]) if isinstance(statement, cst.SimpleStatementLine) else ""

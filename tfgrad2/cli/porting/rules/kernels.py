@@ -14,7 +14,7 @@ from tfgrad2.cli.porting.findings import Status
 from tfgrad2.cli.porting.rules import Port
 from tfgrad2.cli.porting.tree import last_name
 
-_MODULE = re.compile(r"(?:tensorflow\.python\.ops\.)?gen_(?:nn|math|array|image)_ops")
+_MODULE = re.compile(r"(?:(?:tensorflow|tfgrad2\.tf1)\.python\.ops\.)?gen_(?:nn|math|array|image)_ops")
 # These clash with a builtin or a public function, and so still have their underscore.
 _KEPT = (
     "Abs All Any BatchNormWithGlobalNormalization ClipByValue Complex FusedBatchNorm HistogramFixedWidth "
