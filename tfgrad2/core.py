@@ -198,6 +198,8 @@ def _forward(call: Call, xs: list[Any], dtypes: list[Any], axes: Axes = None) ->
 def _run_numpy(plan: Plan, xs: list[Any]) -> Linked:
     found = callback.run(plan.kernel("fwd"), xs)
     ys, saved = (found[:-1], found[-1:]) if plan.call.definition.saves else (found, [])
+    if plan.call.definition.saves_handle and tf.executing_eagerly():
+        saved = [callback.eager_handle(saved[0])]
     return Linked(xs, ys, saved, (), plan.watched_by_closure())
 
 
@@ -207,7 +209,7 @@ def _link(plan: Plan, tensors: Linked) -> Any:
     if not eager and plan.callbacks:
         stored.check_saveable(call)
     if plan.is_differentiable:
-        boxes, saved = (saved, []) if eager and "fwd" in plan.callbacks else ([], saved)
+        boxes, saved = (saved, []) if saved and not tf.is_tensor(saved[0]) else ([], saved)
         gradient = functools.partial(backward, plan, boxes)
         ys = routes.attach(
             call.name, ys, xs + saved, gradient, closed, plan.is_transposable, sum(plan.float_inputs) > 1

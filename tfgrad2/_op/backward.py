@@ -13,7 +13,7 @@ from tfgrad2._op import callback, guard, tensor_code, transpose
 from tfgrad2._op.plan import Plan
 from tfgrad2._tf import graph_state, tape
 from tfgrad2._tf.purpose import Purpose
-from tfgrad2._tf.tensors import dense
+from tfgrad2._tf.tensors import dense, is_eager
 from tfgrad2.routes import refusal
 
 
@@ -34,7 +34,7 @@ def backward(
         plan = plan.skipping(skipped)
     count, definition = len(plan.float_inputs), plan.call.definition
     inputs, kept = linked[:count], linked[count:]
-    if kept and definition.saves_object:
+    if kept and definition.saves_object and not is_eager(kept[0]):
         kept = [callback.pinned(plan.call.name, kept[0])]
     values = [*inputs, *outputs, *kept]
     seeds = [dense(dy, y) for dy, y, is_float in zip(dys, outputs, plan.float_outputs) if is_float]

@@ -67,6 +67,14 @@ def _handle(boxes: Any) -> Any:
     return tf.constant(issued.copy())
 
 
+def eager_handle(boxes: Any) -> Any:
+    """The handle of what an eager forward saved. The object lives as long as this very tensor."""
+    issued = saved.issue(boxes)
+    handle = tf.constant(issued.copy())
+    handle._tfgrad2_issued = issued
+    return handle
+
+
 def pinned(name: str, handle: Any) -> Any:
     """A handle whose object survives the way from a function or a loop to its backward pass.
 

@@ -20,7 +20,7 @@ from tfgrad2.shapes import rules
 
 _DEFAULTS = {
     **dict.fromkeys(("shape", "dtype", "compute_dtype", "in_axes", "jvp", "name", "export_name")),
-    **{"saves": False, "vectorized": False, "stateful": True},
+    **{"saves": False, "vectorized": False, "stateful": True, "saves_handle": False},
 }
 
 
@@ -37,6 +37,8 @@ class Definition:
     dtypes: Any
     compute_dtype: Any
     saves: bool
+    #: For tfgrad2's own ops: a tf_fn grad stays in the graph, and its `op.saved` is the object's handle.
+    saves_handle: bool
     in_axes: Any
     vectorized: bool
     stateful: bool
@@ -62,7 +64,7 @@ class Definition:
         A graph cannot know the structure of what a NumPy `fwd` will save, so a `tf_fn` that reads it runs
         eagerly inside a callback.
         """
-        return not is_tf_fn(getattr(self, role)) or self.saves_object
+        return not is_tf_fn(getattr(self, role)) or (self.saves_object and not self.saves_handle)
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -106,6 +108,7 @@ def define(fwd: Any, grad: Any, given: dict[str, Any]) -> Definition:
         signature=signature_of(unmarked(fwd)),
         rule=rule,
         dtypes=dtypes,
+        saves_handle=options["saves_handle"],
         compute_dtype=compute_dtype,
         lock=threading.RLock() if options["stateful"] else None,
         **{key: options[key] for key in ("jvp", "saves", "in_axes", "vectorized", "stateful", "export_name")},

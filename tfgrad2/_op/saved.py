@@ -14,7 +14,7 @@ import sys
 import threading
 import types
 import weakref
-from typing import Any, Iterator, Sequence
+from typing import Any, ContextManager, Iterator, Sequence
 
 import numpy as np
 
@@ -162,6 +162,11 @@ def redeem(handles: Any, name: str) -> Any:
                 "process. Keep the op on one CPU, or recompute the value in grad instead of using saves=True."
             ) from None
     return boxes
+
+
+def opened(handle: Any, name: str) -> ContextManager[Any]:
+    """The value behind one handle that an op has received as an input."""
+    return redeem(np.asarray(handle), name)[()].opened(name)
 
 
 class Pins:

@@ -135,6 +135,7 @@ def _derivative(plan: Plan, role: str, operands: list[Any]) -> list[Any]:
     values = [conform.shaped(tensor, spec.shape) for tensor, spec in zip(operands, specs)]
     inputs, outputs = values[:count], values[count:]
     seeds_at = len(values) + sum(isinstance(leaf, Spec) for leaf in structure.flatten(call.saved))
+    seeds_at += call.definition.saves_handle
     saved = operands[len(values) : seeds_at]
     saved = guard.refuse(call.name, guard.error(call.name, "saved"), saved, values) if saved else []
     seeded, owed = (outputs, inputs) if role == "grad" else (inputs, outputs)
@@ -145,7 +146,7 @@ def _derivative(plan: Plan, role: str, operands: list[Any]) -> list[Any]:
         inputs=structure.unflatten(call.inputs, inputs),
         outputs=call.output_tuple(structure.unflatten(call.outputs, outputs)),
         kwargs=fresh(call.all_keywords()),
-        saved=call.fill_saved(saved),
+        saved=saved[0] if call.definition.saves_handle else call.fill_saved(saved),
         name=call.name,
         instance=next(iter(call.bound), None),
         forward=plan.rerun if "fwd" in plan.callbacks else lambda *args: _run_fwd(call, args)[0],
