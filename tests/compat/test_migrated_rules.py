@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tests.support import TF, assert_close
 from tfgrad2.cli.porting import engine, stock_names
-from tfgrad2.cli.porting.rules import kernels
+from tfgrad2.cli.porting.fixers import kernels
 from tfgrad2.testing import run
 
 MODULE = """
@@ -37,6 +37,26 @@ def test_a_rewritten_rule_gives_its_tf1_numbers(rule, mode):
     exec(engine.port(MODULE.format(rule), lambda name: False)[0], module)
     _, (gradient,) = run(module["f"], [[3.0, -1.0], [-2.0, 1.0]], mode=mode, dy=[[1.0, 2.0], [3.0, 4.0]])
     assert_close(gradient, RULES[rule])
+
+
+CELL = """
+import tensorflow as tf
+
+class Snap(tf.keras.layers.Layer):
+    def __init__(self):
+        pass
+
+    def __call__(self, x):
+        with tf.get_default_graph().gradient_override_map({"Round": "Identity"}):
+            return tf.round(x)
+"""
+
+
+def test_a_ported_cell_that_never_calls_its_parents_init_still_runs(mode):
+    module = {}
+    exec(engine.port(CELL, lambda name: False)[0], module)
+    _, (gradient,) = run(lambda x: module["Snap"]()(3 * x), [0.3, 1.6], mode=mode)
+    assert_close(gradient, [3, 3])
 
 
 def test_the_kernels_take_the_listed_keywords():

@@ -1,4 +1,4 @@
-"""One small module before and after its port, for the tests of everything but the rules."""
+"""One small module before and after its port, for the tests of everything but the fixers."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`check --tf1` and `migrate --tf1` as commands. The forms of import are in rules.txt."""
+"""`check --tf1` and `migrate --tf1` as commands. The forms of import are in fixers.txt."""
 
 import json
 from pathlib import Path
@@ -58,7 +58,9 @@ def test_check_lists_the_names_that_are_gone_before_and_after_the_port(command):
         assert first.startswith("a.py:2:") and "TG014 tf.examples is gone" in first
         assert "Use tf.keras.datasets." in first
         assert second.startswith("b.py:3:9: TG014 tf.estimator is gone")
-        assert result.status == command("migrate", "--write", "--tf1", ".").status == 1
+        ported = command("migrate", "--write", "--tf1", ".")
+        assert result.status == ported.status == 1
+        assert steps(ported)[0].startswith("  1. Edit the 2 places marked TG014")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Changes to a module, collected from the rules and then made in one pass. No comment is lost."""
+"""Changes to a module, collected from the fixers and then made in one pass. No comment is lost."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tfgrad2.cli.porting.tree import SourceTree
 
 
 class Edits:
-    """The changes that the rules have asked for.
+    """The changes that the fixers have asked for.
 
     Attributes:
         dropped: The nodes that will be gone, so that the variables which they read may go too.

@@ -1,4 +1,4 @@
-"""Run the rules over the code of one module."""
+"""Run the fixers over the code of one module."""
 
 from __future__ import annotations
 
@@ -14,44 +14,44 @@ import libcst as cst
 from tfgrad2.cli.porting import rule_bodies, sites, source_text, syntax
 from tfgrad2.cli.porting.edits import Edits
 from tfgrad2.cli.porting.findings import Finding, Refusal, Status
-from tfgrad2.cli.porting.rules import (
+from tfgrad2.cli.porting.fixers import (
     Port,
+    borrowed_graphs,
     built_models,
     changing_globals,
     defuns,
     graph_walking,
-    graphs,
     imports,
     kernels,
     leftovers,
+    map_keys,
     missing_names,
+    old_keras,
     override_maps,
+    private_tables,
     py_funcs,
     registrations,
-    registry,
-    renamed_ops,
     tf1_imports,
-    unmatched,
     where,
 )
 from tfgrad2.cli.porting.tree import SourceTree
 
-# A rule may rely on what the earlier ones held back or dropped.
-_RULES = (
+# A fixer may rely on what the earlier ones have left alone or removed.
+_FIXERS = (
     graph_walking,
     override_maps,
     py_funcs,
     defuns,
     registrations,
-    registry,
-    graphs,
+    private_tables,
+    borrowed_graphs,
     built_models,
-    unmatched,
     where,
     kernels,
     changing_globals,
-    renamed_ops,
+    map_keys,
 )
+_WITH_TF1 = (missing_names, old_keras)
 _CLEAN_UP = (leftovers, imports)
 
 
@@ -60,7 +60,7 @@ def _never(name: str) -> bool:
 
 
 def check(code: str, is_rule: Callable[[str], bool] = _never, tf1: bool = False) -> list[Finding]:
-    """What the rules find in `code`. The arguments are those of `port`."""
+    """What the fixers find in `code`. The arguments are those of `port`."""
     with _guarded(code):
         work = _run(code, lambda name: True, is_rule, tf1)
         return [finding for finding in work.findings if finding.status is not Status.NOTE]
@@ -84,8 +84,8 @@ def port(
     """
     with _guarded(code):
         work = _run(code, is_shared, is_rule, tf1)
-        for rule in _CLEAN_UP if work.edits else ():
-            rule.run(work)
+        for fixer in _CLEAN_UP if work.edits else ():
+            fixer.run(work)
         if tf1:
             tf1_imports.run(work, own_modules)
         if not work.edits:
@@ -109,10 +109,8 @@ def _run(code: str, is_shared: Callable[[str], bool], is_rule: Callable[[str], b
     tree = SourceTree(code)
     found = sites.find(tree)
     work = Port(tree, found, Edits(tree), is_shared, rule_bodies.find(tree, found, is_rule), tf1)
-    for rule in _RULES:
-        rule.run(work)
-    if tf1:
-        missing_names.run(work)
+    for fixer in (*_FIXERS, *_WITH_TF1) if tf1 else _FIXERS:
+        fixer.run(work)
     return work
 
 

@@ -105,7 +105,7 @@ def read(path: Path) -> bytes:
 
 
 class Codebase:
-    """The files of one run, for the questions that look beyond one file. They go by the text alone."""
+    """Answers questions about other files than the one being ported, by searching their text."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = dict.fromkeys(paths)

@@ -1,7 +1,7 @@
 """A module's nodes in source order, with their parents, positions and variable bindings.
 
 LibCST's metadata providers answer the same questions, but for every node, which takes five times as long as
-the rest of a check. Here one pass numbers the nodes, and the rest is worked out when a rule asks.
+the rest of a check. Here one pass numbers the nodes, and the rest is worked out when a fixer asks.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from tfgrad2.cli.porting.tree import SourceTree, last_name
 # The calls that give another value each time.
 _RANDOM = re.compile(r"random|rand(int|range)|uuid|^(time|now)$|token_")
 _COUNTING = re.compile(r"unique_|^next$|get_uid|gradient_registry")
-_KEEPERS = ("gradient_override_map", "RegisterGradient", "dict", "fromkeys", "append", "print")
+_HARMLESS_USES = ("gradient_override_map", "RegisterGradient", "dict", "fromkeys", "append", "print")
 _STEM = re.compile(r"[A-Za-z]+")
 
 
@@ -51,13 +51,13 @@ def only_uses(
             tree.bindings(v.value, v) == tree.bindings(v.value, node) for v in variables
         )
 
-    rivals = [r for r in found.registrations if r.name is not None and is_name(r.name)]
+    namesakes = [r for r in found.registrations if r.name is not None and is_name(r.name)]
     uses = [(scope, value) for scope in found.scopes for _, value in scope.entries if is_name(value)]
-    owners = [_owner(tree, found, rivals, value) if scope.private else None for scope, value in uses]
+    owners = [_owner(tree, found, namesakes, value) if scope.private else None for scope, value in uses]
     if None in owners:
         return []
-    accounted = [*(r.name for r in rivals), *(value for _, value in uses)]
-    peeks = [guard.peek for guard in (guards.find(tree, found, r) for r in rivals) if guard and guard.peek]
+    accounted = [*(r.name for r in namesakes), *(value for _, value in uses)]
+    peeks = [guard.peek for guard in (guards.find(tree, found, r) for r in namesakes) if guard and guard.peek]
     if isinstance(name, cst.Name):
         others = [read for read in tree.reads(name) if read not in accounted]
         if not all(_labels_an_op(tree, r) or any(tree.contains(p, r) for p in peeks) for r in others):
@@ -82,9 +82,9 @@ def is_spelled_again(tree: SourceTree, found: Sites, registration: Registration)
         )
 
     name: Any = registration.name
-    strangers = [value for scope in found.scopes for _, value in scope.entries if not is_explained(value)]
-    strangers = [v for v in strangers if not set(tree.sources(v)) & set(tree.sources(name))]
-    return any(_stems(tree, name) & _stems(tree, value) for value in strangers)
+    unexplained = [value for scope in found.scopes for _, value in scope.entries if not is_explained(value)]
+    unexplained = [v for v in unexplained if not set(tree.sources(v)) & set(tree.sources(name))]
+    return any(_stems(tree, name) & _stems(tree, value) for value in unexplained)
 
 
 def _stems(tree: SourceTree, name: cst.BaseExpression) -> set[str]:
@@ -119,7 +119,7 @@ def fresh_assignment(tree: SourceTree, found: Sites, name: cst.BaseExpression) -
     is_used = any(tree.precedes(read, name) and read not in registered for read in mentions)
     if is_used or not tree.precedes(assignment, name):
         return None
-    parts = _ingredients(tree, assignment.value)
+    parts = _contributors(tree, assignment.value)
     callees = [call.func for part in parts for call in tree.find(cst.Call, part)]
     called = {n for callee in callees for n in (last_name(callee), *names.resolve(tree, callee))}
     is_counted = any(map(_COUNTING.search, called)) or any(_reads_counter(tree, part) for part in parts)
@@ -127,7 +127,7 @@ def fresh_assignment(tree: SourceTree, found: Sites, name: cst.BaseExpression) -
     return assignment if is_new else None
 
 
-def _ingredients(tree: SourceTree, value: cst.BaseExpression) -> list[cst.BaseExpression]:
+def _contributors(tree: SourceTree, value: cst.BaseExpression) -> list[cst.BaseExpression]:
     """`value`, and what its local variables hold and its helpers return."""
     parts = [value]
     for part in parts:
@@ -152,14 +152,14 @@ def _has_other_use(tree: SourceTree, name: cst.Name | cst.Attribute) -> bool:
     if isinstance(name, cst.Attribute):
         reads = [a for a in tree.find(cst.Attribute) if a.attr.value == name.attr.value]
     calls = [tree.parent(a) for read in reads for a in tree.ancestors(read) if isinstance(a, cst.Arg)]
-    return any(last_name(call) not in _KEEPERS for call in calls)
+    return any(last_name(call) not in _HARMLESS_USES for call in calls)
 
 
 def _owner(
-    tree: SourceTree, found: Sites, rivals: list[Registration], value: cst.CSTNode
+    tree: SourceTree, found: Sites, namesakes: list[Registration], value: cst.CSTNode
 ) -> Registration | None:
     """The last registration before `value`, if every path to `value` goes through it and keeps the name."""
-    earlier = [r for r in rivals if tree.precedes(r.callee, value)]
+    earlier = [r for r in namesakes if tree.precedes(r.callee, value)]
     if not earlier or earlier[-1].statement is None:
         return None
     guard = guards.find(tree, found, earlier[-1])

@@ -24,6 +24,10 @@ def resolve(tree: SourceTree, node: cst.CSTNode) -> set[str]:
     return set(map(_plain, spellings(tree, node)))
 
 
+def import_statements(tree: SourceTree) -> list[cst.Import | cst.ImportFrom]:
+    return [*tree.find(cst.Import), *tree.find(cst.ImportFrom)]
+
+
 def imports(statement: cst.Import | cst.ImportFrom) -> list[tuple[cst.CSTNode, str]]:
     """Each part of an import statement, with the name of what it loads, as `resolve` gives names."""
     if isinstance(statement.names, cst.ImportStar):

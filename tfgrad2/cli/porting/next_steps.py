@@ -9,9 +9,11 @@ from typing import Sequence
 
 from tfgrad2.cli.porting import files
 from tfgrad2.cli.porting.outcome import Outcome
+from tfgrad2.cli.terminal import counted
 
 _REQUIREMENTS = ("requirements*", "setup.py", "setup.cfg", "pyproject.toml", "environment.y*ml", "Pipfile")
 _WITHOUT_A_GRADIENT = {"TG003", "TG015"}
+_FAIL_ON_TF2 = ("TG014", "TG016")
 
 
 def describe(paths: Sequence[Path], outcomes: Sequence[Outcome], written: bool, tf1: bool) -> list[str]:
@@ -23,6 +25,12 @@ def describe(paths: Sequence[Path], outcomes: Sequence[Outcome], written: bool, 
     if has_gradients and not written:
         steps.append(
             "Before you add --write, run the old program on TF 1.15: tfgrad2 record truth.npz SCRIPT"
+        )
+    broken = sum(finding.code in _FAIL_ON_TF2 for outcome in outcomes for finding in outcome.findings)
+    if broken:
+        places = counted(broken, "place")
+        steps.append(
+            f"Edit the {places} marked {' or '.join(_FAIL_ON_TF2)} above, which TF2 cannot run as TF1 did."
         )
     graph_api = sorted({f"tf.{name}" for outcome in outcomes for name in outcome.graph_api})
     if graph_api:

@@ -53,7 +53,7 @@ class Notebook:
 
     Args:
         data: The file.
-        wanted: What a cell must mention for the rules to need it.
+        wanted: What a cell must mention for the fixers to need it.
 
     Attributes:
         refused: The cells that are wanted and do not parse: why, and their source.
@@ -77,7 +77,7 @@ class Notebook:
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
             raise Refusal("The JSON is not a notebook: expected `cells`, each with a `source`.") from None
         if not any(wanted.search(source) for source in sources.values()):
-            self.code = "\n".join(sources.values())  # No rule will run, so it need not parse.
+            self.code = "\n".join(sources.values())  # No fixer will run, so it need not parse.
             return
         for number, source in sources.items():
             self._read_cell(number, source)

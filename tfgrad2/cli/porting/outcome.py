@@ -85,7 +85,7 @@ class Examiner:
 
     @property
     def _wanted(self) -> re.Pattern[str]:
-        """What code must mention for the rules to run on it."""
+        """What code must mention for the fixers to run on it."""
         return mentions.IDIOM_OR_TENSORFLOW if self.tf1 else mentions.IDIOM
 
     def _open(self, path: Path, data: bytes) -> Document:

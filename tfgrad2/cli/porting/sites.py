@@ -1,4 +1,4 @@
-"""Find a module's override scopes and gradient registrations, which the rules share."""
+"""Find a module's override scopes and gradient registrations, which the fixers share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A parsed module, with the questions about its structure and its variables that the rules ask."""
+"""A parsed module, with the questions about its structure and its variables that the fixers ask."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class SourceTree(NodeIndex):
 
     def __init__(self, code: str) -> None:
         super().__init__(code)
-        # Rules ask the same questions for each site, which would take quadratic time in a long module.
+        # Fixers ask the same questions for each site, which would take quadratic time in a long module.
         self._texts: dict[cst.CSTNode, str] = {}
         self._reads: dict[str, dict[tuple[cst.CSTNode, ...], list[cst.Name]]] = {}
         self._ignores = [(c, match[1]) for c in self.find(cst.Comment) for match in _IGNORE.finditer(c.value)]

@@ -68,9 +68,14 @@ def _on_stack(methods: Collection[str]) -> Iterator[Any]:
         frame = frame.f_back
 
 
+def _identify(layer: Any) -> LayerId:
+    """TF1's RNN cells often skip `super().__init__()`, and so have no name."""
+    return LayerId(getattr(layer, "name", ""), id(layer))
+
+
 def running() -> Path:
     """The layers that were called before the first scope opened, when no hook could see it."""
-    return tuple(LayerId(layer.name, id(layer)) for layer in _on_stack(["__call__"]))[::-1]
+    return tuple(_identify(layer) for layer in _on_stack(["__call__"]))[::-1]
 
 
 def _is_symbolic(value: Any) -> bool:
@@ -89,7 +94,7 @@ def _constructions(rules: Rules) -> list[Construction]:
 
 def _call_layer(rules: Rules, call: HookedCall) -> Any:
     layer = call.args[0]
-    inner = rules.entering(LayerId(getattr(layer, "name", ""), id(layer)))
+    inner = rules.entering(_identify(layer))
     arguments = tf.nest.flatten((call.args[1:], call.kwargs))
     if any(hasattr(argument, "_keras_history") for argument in arguments):  # In a TF1 graph, real ones too.
         for construction in _constructions(rules):
@@ -172,7 +177,7 @@ class Construction:
                 keepers[address] = older if "Sequential" in bases else [p for p in older if id(p) in called]
                 for part in older:
                     lost.pop(id(part), None)
-        names = [layer.name for layer in lost.values()]
+        names = [_identify(layer).name for layer in lost.values()]
         names += [op.name for op in self.loose_ops if id(_layer_of(op)) not in keepers]
         found = [
             (new[at], within) for at, within in keepers.items() if "InputLayer" not in base_names(new[at])

@@ -9,7 +9,7 @@ from typing import Any, Collection
 import libcst as cst
 
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.tree import last_name, literal
 
 # On TF 1.15 the package `keras` is not `tf.keras`, so it has a name of its own.

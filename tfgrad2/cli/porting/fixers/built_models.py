@@ -11,7 +11,7 @@ import libcst as cst
 
 from tfgrad2.cli.porting import names
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.tree import SourceTree, last_name
 
 _KERAS_BUILDER = re.compile(
@@ -22,7 +22,7 @@ _OWN_BUILDER = re.compile(r"(?i)(build|create|load|make|get|init|clone)_?\w*(mod
 
 def run(port: Port) -> None:
     tree = port.tree
-    uses_keras = any("keras" in tree.text(i) for i in (*tree.find(cst.Import), *tree.find(cst.ImportFrom)))
+    uses_keras = any("keras" in tree.text(i) for i in names.import_statements(tree))
     for scope in port.sites.scopes:
         is_kept = scope.is_tf1 and (scope.graph is None or scope.callee not in port.held)
         if scope.statement is None or is_kept:

@@ -1,4 +1,4 @@
-"""TG103 and TG109: keys that matched no op in TF1, and match none after the port."""
+"""TG103, TG106 and TG109: the keys of a map that match no op, in TF1 already or only in TF2."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from typing import Any, Iterator
 
 import libcst as cst
 
-from tfgrad2.cli.porting import sites, stock_names
+from tfgrad2.cli.porting import names, sites, stock_names
+from tfgrad2.cli.porting.edits import by_keyword, compat_v1
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.sites import OverrideSite
 from tfgrad2.cli.porting.tree import SourceTree, argument, last_name, literal
 
@@ -17,9 +18,14 @@ _STATELESS = (
     'With `stateful=False` the op is "PyFuncStateless", so TF1 ignored this override, and the port does too. '
     "Add that key to get the gradient."
 )
+_RENAMED = (
+    'From TF 2, `{call}` makes the op "{key}V2", which this map would miss. The call now asks for "{key}". '
+    "A call in another function needs the same change."
+)
 
 
 def run(port: Port) -> None:
+    _keep_renamed_ops(port)
     for scope in port.ported_scopes:
         for node, text in unknown_keys(port.tree, scope):
             port.report(node, "TG109", Status.NOTE, f"{text} TF1 ignored it, and the port does too.")
@@ -81,3 +87,40 @@ def _is_stateless(port: Port, scope: OverrideSite, call: cst.Call) -> bool:
                 ]
                 values = [argument(c, position, stateful.value) or parameter.default for c in callers]
     return any(value is not None and last_name(value) == "False" for value in values)
+
+
+def _keep_renamed_ops(port: Port) -> None:
+    """Rewrite the calls that made the op of a key in TF 1.15, and make its successor in later versions."""
+    tree = port.tree
+    for call in tree.find(cst.Call):
+        if not isinstance(call.func, cst.Attribute) or call.func.attr.value not in ("add", "where"):
+            continue
+        if port.edits.is_changed(call.func):
+            continue
+        around = [s for s in port.ported_scopes if s.statement and tree.contains(s.statement.body, call)]
+        keys = {key for scope in around for key, _ in scope.entries}
+        if call.func.attr.value == "add" and "tensorflow" in names.resolve(tree, _root(call)):
+            key, change = "Add", _raw_add
+        elif set(names.spellings(tree, call.func)) == {"tensorflow.where"}:
+            key, change = "Select", _old_where
+        else:
+            continue
+        is_missed = key in keys and f"{key}V2" not in keys and not any(arg.star for arg in call.args)
+        text = _RENAMED.format(call=tree.text(call.func), key=key)
+        if is_missed and port.report(call, "TG106", Status.NOTE, text):
+            port.edits.change(call, change)
+
+
+def _root(call: Any) -> cst.BaseExpression:
+    """The `tf` of `tf.add` and of `tf.math.add`."""
+    module = call.func.value
+    return module.value if isinstance(module, cst.Attribute) and module.attr.value == "math" else module
+
+
+def _raw_add(call: Any) -> cst.Call:
+    callee = cst.Attribute(cst.Attribute(_root(call), cst.Name("raw_ops")), cst.Name("Add"))
+    return call.with_changes(func=callee, args=list(map(by_keyword, call.args, ("x", "y", "name"))))
+
+
+def _old_where(call: Any) -> cst.Call:
+    return call.with_changes(func=call.func.with_changes(value=compat_v1(call.func.value)))

@@ -15,7 +15,7 @@ import libcst as cst
 from tfgrad2.cli.porting import guards, name_flow, names, sites
 from tfgrad2.cli.porting.edits import lost_comments
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.sites import OverrideSite, Registration
 from tfgrad2.cli.porting.tree import SourceTree, last_name
 

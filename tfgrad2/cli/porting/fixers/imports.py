@@ -9,8 +9,8 @@ import libcst as cst
 
 from tfgrad2.cli.porting import names
 from tfgrad2.cli.porting.edits import compat_v1
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.notebook import MARK
-from tfgrad2.cli.porting.rules import Port
 from tfgrad2.cli.porting.tree import SourceTree, last_name
 
 _TF1_ONLY = ("get_default_graph", "py_func")
@@ -110,8 +110,8 @@ def _is_lazy(tree: SourceTree, line: cst.SimpleStatementLine) -> bool:
         if isinstance(owner, cst.If) and last_name(owner.test) == "TYPE_CHECKING":
             return True
         if isinstance(owner, cst.Try) and tree.contains(owner.body, line) and owner.handlers:
-            insists = (cst.Raise, cst.Import, cst.ImportFrom)
-            return not any(tree.find(kind, handler) for handler in owner.handlers for kind in insists)
+            keeps_requiring = (cst.Raise, cst.Import, cst.ImportFrom)
+            return not any(tree.find(kind, handler) for handler in owner.handlers for kind in keeps_requiring)
     return False
 
 

@@ -9,7 +9,7 @@ import libcst as cst
 
 from tfgrad2.cli.porting import guards, names
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.tree import SourceTree, last_name, literal
 
 _SESSIONS = ("get_session", "get_default_session")

@@ -10,7 +10,7 @@ import libcst as cst
 from tfgrad2.cli.porting import names, sites
 from tfgrad2.cli.porting.edits import lost_comments
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.sites import OverrideSite
 from tfgrad2.cli.porting.tree import SourceTree, last_name
 

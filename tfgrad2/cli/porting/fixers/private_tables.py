@@ -6,7 +6,7 @@ import libcst as cst
 
 from tfgrad2.cli.porting import guards, names, sites
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.tree import SourceTree, last_name, literal
 
 _WRITERS = ("register", "pop", "popitem", "update", "clear", "setdefault", "__setitem__", "__delitem__")
@@ -23,11 +23,13 @@ _SWAP = (
 def run(port: Port) -> None:
     tree = port.tree
     compiled = [r for r in port.sites.registrations if sites.is_for_compiled_op(tree, port.sites, r)]
-    excused = [guard.peek for guard in (guards.find(tree, port.sites, r) for r in compiled) if guard]
+    allowed_peeks = [guard.peek for guard in (guards.find(tree, port.sites, r) for r in compiled) if guard]
     for reference in names.references(tree, *guards.REGISTRY):
         if not names.is_alias(tree, reference):
             for use in _uses(tree, reference, []):
-                if port.edits.is_dropped(use) or any(peek and tree.contains(peek, use) for peek in excused):
+                if port.edits.is_dropped(use) or any(
+                    peek and tree.contains(peek, use) for peek in allowed_peeks
+                ):
                     continue
                 swaps = _is_written(tree, use)
                 port.report(use, "TG006" if swaps else "TG005", Status.MANUAL, _SWAP if swaps else _PEEK)

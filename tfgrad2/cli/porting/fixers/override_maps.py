@@ -7,7 +7,7 @@ from typing import Any
 import libcst as cst
 
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port, unmatched
+from tfgrad2.cli.porting.fixers import Port, map_keys
 from tfgrad2.cli.porting.sites import OverrideSite
 
 
@@ -24,7 +24,7 @@ def run(port: Port) -> None:
             code = "TG001"
             text = "A tape silently ignores `gradient_override_map`, and uses the op's own gradient."
         # `check` prints no notes, and should not promise an override that never was.
-        text = " ".join([text, *(hint for _, hint in unmatched.unknown_keys(port.tree, scope))])
+        text = " ".join([text, *(hint for _, hint in map_keys.unknown_keys(port.tree, scope))])
         if scope.callee in port.held:
             port.report(scope.callee, code, Status.MANUAL, f"{text} Its gradient reads the graph (TG008).")
         elif port.report(scope.callee, code, Status.FIXABLE, text):

@@ -1,4 +1,4 @@
-"""The rules, as pairs of before and after."""
+"""The fixers, as pairs of before and after."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from tfgrad2.cli.porting.findings import Status
 pytestmark = pytest.mark.once
 
 CASES = re.findall(
-    r"^=== (.+)\n->(.*)\n((?:.+\n)+)", Path(__file__).with_name("rules.txt").read_text("utf-8"), re.MULTILINE
+    r"^=== (.+)\n->(.*)\n((?:.+\n)+)", Path(__file__).with_name("fixers.txt").read_text("utf-8"), re.MULTILINE
 )
 
 

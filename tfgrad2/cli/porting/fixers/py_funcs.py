@@ -9,7 +9,7 @@ import libcst as cst
 from tfgrad2.cli.porting import names
 from tfgrad2.cli.porting.edits import by_keyword
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.tree import argument, last_name
 
 PY_FUNC = ("tensorflow.py_func", "tensorflow.python.ops.script_ops.py_func")

@@ -9,7 +9,7 @@ import libcst as cst
 from tfgrad2._base.tf1_names import why_missing
 from tfgrad2.cli.porting import names
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.tree import SourceTree, last_name
 
 _FALLBACK_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
@@ -17,7 +17,7 @@ _FALLBACK_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
 
 def run(port: Port) -> None:
     tree = port.tree
-    for statement in (*tree.find(cst.Import), *tree.find(cst.ImportFrom)):
+    for statement in names.import_statements(tree):
         for node, name in names.imports(statement):
             _report(port, node, [name])
     for attribute in tree.find(cst.Attribute):

@@ -11,7 +11,7 @@ import libcst as cst
 from tfgrad2.cli.porting import names, stock_names
 from tfgrad2.cli.porting.edits import by_keyword
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.tree import last_name
 
 _MODULE = re.compile(r"(?:(?:tensorflow|tfgrad2\.tf1)\.python\.ops\.)?gen_(?:nn|math|array|image)_ops")

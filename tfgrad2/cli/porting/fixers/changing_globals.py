@@ -8,7 +8,7 @@ import libcst as cst
 
 from tfgrad2.cli.porting import names
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.tree import SourceTree, last_name, literal
 
 _MUTATORS = ("update", "append", "extend", "insert", "pop", "clear", "add", "remove")

@@ -1,4 +1,7 @@
-"""One rule a file. A rule is a function of a `Port`: it reports what it finds, and asks for its edits."""
+"""One fixer a file. A fixer is a function `run(port)`: it reports what it finds, and asks for its edits.
+
+Here, as in the rest of tfgrad2, a *rule* is the user's gradient function.
+"""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ import libcst as cst
 from tfgrad2.cli.porting import names, sites
 from tfgrad2.cli.porting.edits import compat_v1
 from tfgrad2.cli.porting.findings import Status
-from tfgrad2.cli.porting.rules import Port
+from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.tree import SourceTree, argument, last_name, parameter_position
 
 _TEXT = (
@@ -53,8 +53,9 @@ def _may_be_tf2(port: Port) -> bool:
     """Whether the module is ported already, or holds nothing but the gradients of compiled ops."""
     tree, found = port.tree, port.sites
     is_compiled = [sites.is_for_compiled_op(tree, found, r) for r in found.registrations]
-    imports = (*tree.find(cst.Import), *tree.find(cst.ImportFrom))
-    is_ported = any(re.search(r"\btfgrad2\b", tree.text(statement)) for statement in imports)
+    is_ported = any(
+        re.search(r"\btfgrad2\b", tree.text(statement)) for statement in names.import_statements(tree)
+    )
     return is_ported or (bool(is_compiled) and all(is_compiled) and not found.scopes)
 
 
