@@ -14,7 +14,7 @@ pytestmark = pytest.mark.once
 LAYERS = [
     "__init__ __main__",
     "cli",
-    "testing keras compat",
+    "testing keras compat tf1",
     "gradients",
     "overrides",
     "core",

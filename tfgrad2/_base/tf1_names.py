@@ -130,7 +130,6 @@ GONE = {
     "tensorflow.examples": "tf.keras.datasets",
     "tensorflow.pywrap_tensorflow": "tf.train.load_checkpoint, for reading checkpoints",
     "tensorflow.config.experimental_list_devices": "tf.config.list_logical_devices",
-    "tensorflow.python.framework.ops.RegisterShape": "",
     **_each(
         "tensorflow.data.experimental",
         "CheckpointInputPipelineHook MapVectorizationOptions StatsAggregator StatsOptions "
@@ -195,7 +194,8 @@ def prefixes(dotted: str) -> list[str]:
     return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
 
 
-_HOLD_MOVED_NAMES = {prefix for name in MOVED for prefix in prefixes(name)}
+#: The moved names, and the modules on the way to them.
+HOLD_MOVED_NAMES = {prefix for name in MOVED for prefix in prefixes(name)}
 #: The modules that differ from today's, by a name that has moved or gone.
 CHANGED_MODULES = {prefix for name in (*MOVED, *GONE) for prefix in prefixes(name)[:-1]}
 
@@ -207,12 +207,12 @@ def why_missing(dotted: str) -> str | None:
         dotted: A name that starts with `tensorflow` or `keras`. It may go on past the part that is gone.
     """
     dotted = dotted.replace("tensorflow.compat.v1.", "tensorflow.", 1)
-    if dotted in _HOLD_MOVED_NAMES:
+    if dotted in HOLD_MOVED_NAMES:
         return None
     names = prefixes(dotted)
     known = next((name for name in reversed(names) if name in MOVED or name in GONE), None)
     if known not in GONE:
         return None
-    lost = next(name for name in names[names.index(known) :] if name not in _HOLD_MOVED_NAMES)
+    lost = next(name for name in names[names.index(known) :] if name not in HOLD_MOVED_NAMES)
     sentence = f"{lost.replace('tensorflow.', 'tf.', 1)} is gone from TensorFlow, and tfgrad2.tf1 lacks it."
     return f"{sentence} Use {GONE[known]}." if GONE[known] else f"{sentence} It has no direct successor."

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import sys
 from typing import Any
 
+from tfgrad2._base.frames import module_of
 from tfgrad2.cli import launch
 from tfgrad2.cli.terminal import say
 
@@ -21,25 +23,27 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 def run(options: argparse.Namespace) -> int:
     try:
         launch.set_up(options, _never_undone)
+        launch.patch(_never_undone)
+        launch.execute(options)
     except launch.CommandError as error:
         say(f"tfgrad2 run: {error}")
         return 2
-    try:
-        launch.patch(_never_undone)
-        launch.execute(options)
     except Exception as error:
-        sys.excepthook(type(error), error.with_traceback(_from_the_program(error)), error.__traceback__)
+        _report(sys.excepthook, type(error), error, error.__traceback__)
+        advice = launch.advice(error, options)
+        if advice:
+            say(f"tfgrad2 run: {advice}")
         return 1
+    except KeyboardInterrupt:  # Python has to see it, to end by the signal once the exit handlers have run.
+        sys.excepthook = functools.partial(_report, sys.excepthook)
+        raise
     return 0
 
 
-def _from_the_program(error: Exception) -> Any:
-    """The traceback without this command's frames."""
-    entry: Any = error.__traceback__
-    while entry is not None and entry.tb_frame.f_globals.get("__name__") in (
-        __name__,
-        launch.__name__,
-        "runpy",
-    ):
+def _report(excepthook: Any, kind: type, error: BaseException, entry: Any) -> None:
+    """Call `excepthook` with the traceback from the program's first frame on."""
+    while entry is not None and entry.tb_frame.f_code is not run.__code__:
         entry = entry.tb_next
-    return entry
+    while entry is not None and module_of(entry.tb_frame).startswith(("tfgrad2.cli.", "importlib")):
+        entry = entry.tb_next
+    excepthook(kind, error.with_traceback(entry), entry)

@@ -79,18 +79,24 @@ def observe(options: argparse.Namespace, undo: contextlib.ExitStack, *, is_port:
     try:
         with contextlib.ExitStack() as hooks, contextlib.ExitStack() as patched:
             launch.with_tensorflow(start, undo)
-            if is_port and options.patch:
+            if _is_patched(options):
                 launch.patch(patched)
             launch.execute(options)
     except (Exception, SystemExit) as error:
         if os.getpid() != process:  # A child that the program forked.
             raise
         if not (found and found[0].passes.stopped):
-            _raise_if_failed(name, error)
+            _raise_if_failed(name, error, launch.advice(error, options))
     return found[0] if found else None
 
 
-def _raise_if_failed(name: str, error: BaseException) -> None:
+def _is_patched(options: argparse.Namespace) -> bool:
+    return options.tf1 or getattr(options, "patch", False)
+
+
+def _raise_if_failed(name: str, error: BaseException, advice: str | None) -> None:
+    if isinstance(error, CommandError):
+        raise error
     if isinstance(error, SystemExit):
         if error.code not in (0, None):
             said = f"status {error.code}" if isinstance(error.code, int) else repr(str(error.code))
@@ -102,7 +108,7 @@ def _raise_if_failed(name: str, error: BaseException) -> None:
         if not frame.f_code.co_filename.startswith(_INSTALLED)
         and not str(frame.f_globals.get("__name__")).startswith("tfgrad2.")
     ]
-    raise CommandError(f"{name} raised {one_line(error)}{''.join(places[-1:])}")
+    raise CommandError(f"{name} raised {one_line(error)}{''.join(places[-1:])} {advice or ''}".rstrip())
 
 
 def one_line(error: BaseException) -> str:
@@ -116,7 +122,7 @@ def replaying(options: argparse.Namespace) -> Iterator[None]:
     from tfgrad2 import compat
 
     with contextlib.ExitStack() as undo:
-        if getattr(options, "patch", False):
+        if _is_patched(options):
             undo.enter_context(compat.patch())
         undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
         undo.enter_context(warnings.catch_warnings())
