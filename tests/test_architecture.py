@@ -93,7 +93,7 @@ PUBLIC = {
     "": "ContractError Error Op OverriddenOp OverrideWarning StepWarning UnsupportedError clip_gradient "
     "current_route deconvnet finite_difference from_jacobian guided_backprop implicit linear "
     "override_gradients reverse_gradient scale_gradient spsa straight_through tf_fn with_gradient",
-    "compat": "RegisterGradient custom_op gradient_override_map make_tf_fun patch py_func "
+    "compat": "Defun RegisterGradient custom_op gradient_override_map make_tf_fun patch py_func "
     "register_to_random_name use_gradient",
     "keras": "GradientReversal OpLayer StraightThrough with_overrides",
     "shapes": "broadcast infer like probe reduce unknown",

@@ -57,10 +57,14 @@ def _is_named(namespace: Mapping[str, Any], chosen: Sequence[str]) -> bool:
 
 
 def _is_own_code(namespace: Mapping[str, Any]) -> bool:
-    """Whether a module is no part of an installed package. tfgrad2 and TensorFlow may run from source."""
-    if not namespace or _is_named(namespace, ["tfgrad2", "tf_slim", *LIBRARIES]):
+    """Whether a module is no part of an installed package. tfgrad2 and TensorFlow may run from source.
+
+    The wrappers that `tf.load_op_library` generates have no file.
+    """
+    path = namespace.get("__file__")
+    if not path or _is_named(namespace, ["tfgrad2", "tf_slim", *LIBRARIES]):
         return False
-    return _INSTALL_FOLDERS.isdisjoint(PurePath(namespace.get("__file__") or "").parts)
+    return _INSTALL_FOLDERS.isdisjoint(PurePath(path).parts)
 
 
 def is_module_name(name: object) -> bool:

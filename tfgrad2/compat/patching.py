@@ -15,6 +15,7 @@ from tfgrad2._base import v1_imports
 from tfgrad2._base.frames import module_of
 from tfgrad2._tf import stock
 from tfgrad2._tf.autograph import unconverted
+from tfgrad2.compat import _tf, defun
 from tfgrad2.compat.callback import py_func
 from tfgrad2.compat.named_gradients import RegisterGradient, gradient_override_map
 from tfgrad2.errors import ContractError
@@ -28,7 +29,7 @@ _twins = contextlib.ExitStack()
 
 @unconverted
 def patch(v1: Iterable[str] = ()) -> ContextManager[None]:
-    """Make stock `gradient_override_map`, `py_func` and `RegisterGradient` behave as their twins here.
+    """Make stock `gradient_override_map`, `py_func`, `RegisterGradient` and `Defun` behave as those here.
 
     It is for code that you cannot edit, and holds for the whole process from the call on. As a context
     manager, it is undone when the block ends. TensorFlow's and Keras's own calls are unchanged.
@@ -99,6 +100,8 @@ def _install_twins() -> contextlib.ExitStack:
         undo.enter_context(stock.function_replaced(tf.compat.v1.py_func, _py_func))
         undo.enter_context(stock.function_replaced(tf.numpy_function, _numpy_function))
         undo.enter_context(stock.eager_graph_replaced(_graph_of))
+        for defun_class in _tf.defun_classes():
+            undo.enter_context(stock.method_replaced(defun_class, "__call__", _call_defun))
         return undo.pop_all()
 
 
@@ -108,6 +111,10 @@ def _override_map(original: Any, caller: Any, graph: Any, op_type_map: Any) -> A
 
 def _register(original: Any, caller: Any, registration: Any, f: Any) -> Any:
     return RegisterGradient(stock.name_to_register(registration))(f)
+
+
+def _call_defun(original: Any, caller: Any, *args: Any, **kwargs: Any) -> Any:
+    return defun.call(original, *args, **kwargs)
 
 
 def _py_func(original: Any, caller: Any, *args: Any, **kwargs: Any) -> Any:

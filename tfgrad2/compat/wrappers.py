@@ -18,6 +18,7 @@ from tfgrad2.core import with_gradient
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.op import Op
 from tfgrad2.overrides.hooks import EagerOp, behind_custom_gradient
+from tfgrad2.overrides.rules import Rule
 from tfgrad2.routes import attach
 
 Function = Callable[..., Any]
@@ -42,31 +43,38 @@ def use_gradient(grad_f: Gradient) -> Callable[[Function], Function]:
 
     @unconverted
     def decorate(function: Function) -> Function:
-        name = _op_name(function)
-
-        def backward(inputs: Any, outputs: Any, dys: Any, _: Any = None) -> list[Any]:
-            return rule(EagerOp("PyFunc", name, inputs, outputs), *dys)
-
-        def gradient(op: Op, *dys: Any) -> list[Any]:
-            return backward(op.inputs[: -len(dys)], op.outputs, dys) + [None] * len(dys)
+        name = op_name(function)
 
         def wrapped(*arguments: Any, **keywords: Any) -> Any:
             _refuse_tensors(name, tf.nest.flatten(keywords), "in a keyword", "Pass it by position.")
             inputs = [tf.convert_to_tensor(x) for x in arguments]
             with behind_custom_gradient(repr(name)):
                 result = function(*arguments, **keywords)
-            with tape.stop_recording(), suspended():
-                outputs = [tf.stop_gradient(y) for y in tf.nest.flatten(result)]
-            if tape.have_tangents(inputs):  # Such an op transposes its gradient, and checks that it may.
-                link = with_gradient(tf_fn(lambda *xs: xs[len(inputs) :]), tf_fn(gradient), name=name)
-                return tf.nest.pack_sequence_as(result, tf.nest.flatten(link(*inputs, *outputs)))
-            return tf.nest.pack_sequence_as(
-                result, attach(name, outputs, inputs, backward, asks_purpose=True)
-            )
+            outputs = with_rule(rule, "PyFunc", name, inputs, tf.nest.flatten(result))
+            return tf.nest.pack_sequence_as(result, outputs)
 
         return unconverted(named_after(function, wrapped))
 
     return decorate
+
+
+def with_rule(
+    rule: Rule, op_type: str, name: str, inputs: list[Any], results: list[Any], forward: Any = None
+) -> list[Any]:
+    """Copies of `results` whose only gradient is `rule`, which sees them as the outputs of one op."""
+
+    def backward(inputs: Any, outputs: Any, dys: Any, _: Any = None) -> list[Any]:
+        return rule(EagerOp(op_type, name, inputs, outputs, callback=forward), *dys)
+
+    def gradient(op: Op, *dys: Any) -> list[Any]:
+        return backward(op.inputs[: -len(dys)], op.outputs, dys) + [None] * len(dys)
+
+    with tape.stop_recording(), suspended():
+        outputs = [tf.stop_gradient(y) for y in results]
+    if tape.have_tangents(inputs):  # This op transposes its gradient for forward mode, if that is linear.
+        link = with_gradient(tf_fn(lambda *xs: xs[len(inputs) :]), tf_fn(gradient), name=name)
+        return tf.nest.flatten(link(*inputs, *outputs))
+    return attach(name, outputs, inputs, backward, asks_purpose=True)
 
 
 @unconverted
@@ -94,7 +102,7 @@ def make_tf_fun(
 
     @unconverted
     def decorate(method: Function) -> Function:
-        name = _op_name(method)
+        name = op_name(method)
 
         def wrapped(self: Any, *inputs: Any, **keywords: Any) -> Any:
             _refuse_tensors(name, [self], "as `self`", "For a plain function, use tfgrad2.compat.py_func.")
@@ -189,5 +197,5 @@ def _refuse_tensors(name: str, values: list[Any], where: str, fix: str) -> None:
         raise ContractError(f"{name} got a tensor {where}, where its gradient would be lost. {fix}")
 
 
-def _op_name(function: Function) -> str:
+def op_name(function: Function) -> str:
     return node_name(getattr(function, "__name__", "PyFunc"))
