@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import logging
 import pickle
 import sys
 import types
@@ -246,6 +247,47 @@ class TestEqualRules:
         for factor in 2.0, 2.0, 5.0, 5.0:
             assert gradient(under({"Relu": MAKERS[kind](factor)}, function)) == [factor] * 3
         assert len(traces) == 2
+
+    @pytest.mark.parametrize("stored", [False, True])
+    def test_same_rule_follows_a_changing_number_but_not_its_own_log(self, stored):
+        traces, log, settings, logger = [], [], {}, logging.getLogger("rules")
+        function = traced(lambda x: traces.append(None) or relu(x))
+        function = function.get_concrete_function(tf.constant(X)) if stored else function
+
+        def rule(op, dy):
+            log.append(op.type)
+            logger.debug("%s", op.type)
+            return settings["scale"] * dy
+
+        scoped = under({"Relu": rule}, lambda x: function(x) + relu(x))
+        for settings["scale"] in 1.0, 1.0, 1.0, 2.0, 2.0, 3.0:
+            assert gradient(scoped) == [2 * settings["scale"]] * 3
+        assert len(traces) == (1 if stored else 3)
+
+    def test_comparing_rules_runs_none_of_their_code(self):
+        ran = []
+
+        class Config(dict):
+            __getattr__ = dict.__getitem__
+
+        class Spy:
+            __slots__ = ("factor",)
+
+            def __getattribute__(self, name):
+                ran.extend([name] * (name != "factor"))
+                return object.__getattribute__(self, name)
+
+            def __hash__(self):
+                ran.append("hash")
+                return 0
+
+        config, spy, function = Config(), Spy(), traced(relu)
+        config[spy] = None
+        ran.clear()
+        for config["scale"], spy.factor in (2.0, 1.0), (3.0, 1.0), (3.0, 2.0):
+            scoped = under({"Relu": lambda op, dy: config.scale * spy.factor * dy}, function)
+            assert gradient(scoped) == [config.scale * spy.factor] * 3
+        assert ran == []
 
     def test_hidden_state_is_never_taken_for_equal(self):
         function, counter = traced(relu), itertools.count(1)

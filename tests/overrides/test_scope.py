@@ -31,9 +31,7 @@ RELU = {"Relu": triple}
 
 
 def is_patched():
-    return eager.after_op in eager.callbacks() or any(
-        vars(patch.owner)[patch.name] is patch.wrapper for patch in patches._patches
-    )
+    return eager.after_op in eager.callbacks() or any(patch.is_outermost for patch in patches.COMMON.patches)
 
 
 @pytest.mark.parametrize(
@@ -257,7 +255,7 @@ class TestSelfCheck:
     def test_hook_without_effect_is_refused(self, name, monkeypatch):
         patches.locate()
         monkeypatch.setattr(patches, "locate", list)
-        monkeypatch.setattr(patches, "_patches", [patch for patch in patches._patches if patch.name != name])
+        monkeypatch.setattr(patches.COMMON, "patches", [p for p in patches.COMMON.patches if p.name != name])
         with raises(tfgrad2.UnsupportedError, "does not work on TensorFlow", "a trial with"), tripling():
             pass
 

@@ -18,8 +18,8 @@ from tfgrad2.overrides import forward_mode
 from tfgrad2.overrides._tf import op_tables
 from tfgrad2.overrides._tf.eager import EagerOp, may_depend_on
 from tfgrad2.overrides._tf.state import Gradient, using, warn
-from tfgrad2.overrides.fingerprint import fingerprint
 from tfgrad2.overrides.overridden_op import OverriddenOp, as_list
+from tfgrad2.overrides.snapshot import Snapshot
 
 _MOST_DIMENSIONS = 32
 
@@ -193,12 +193,10 @@ class Rule:
     def _error(self, op: OverriddenOp, problem: str) -> ContractError:
         return ContractError(f"The rule {self._label!r} for {op.type} {problem}.")
 
-    def fingerprint(self) -> object:
-        """Equal for rules with the same code and the same captured values."""
-        if isinstance(self.rule, str):
-            return self
-        found = fingerprint(self.rule._function if isinstance(self.rule, AsRegistered) else self.rule)
-        return self if found is None else (found, type(self.rule), self.name, self.tolerant)
+    def snapshot(self) -> Snapshot:
+        """The rule's code, and the values that it can read now."""
+        function = self.rule._function if isinstance(self.rule, AsRegistered) else self.rule
+        return Snapshot((function, function is self.rule, self.name, self.tolerant))
 
     # Equal rules share traces. A bound method is a new object at each access, so compare its parts.
     def _identity(self) -> object:

@@ -8,6 +8,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Callable, Generator, Iterator
 
 from tfgrad2._base.scopes import innermost
+from tfgrad2._tf import patcher
 from tfgrad2.errors import ContractError
 from tfgrad2.overrides._tf import eager, patches
 from tfgrad2.overrides._tf.state import Lifetime, Rules, current, current_task
@@ -30,8 +31,8 @@ class Activation(Lifetime):
     def enter(self) -> None:
         self.outer, self.thread, self.task = current(), threading.get_ident(), current_task()
         rules, callbacks = self.rules_inside(self.outer), eager.callbacks()
-        with patches.lock:
-            patches.acquire(self)
+        with patcher.lock:
+            patches.COMMON.acquire(self)
             _listeners[self] = callbacks
             if eager.after_op not in callbacks:
                 callbacks.append(eager.after_op)
@@ -43,13 +44,13 @@ class Activation(Lifetime):
         rules = innermost.get()
         if rules is not None and rules.lifetime is self:
             innermost.set(self.outer)
-        with patches.lock:
+        with patcher.lock:
             callbacks = _listeners.get(self, [])
             is_shared = any(other is callbacks and key is not self for key, other in list(_listeners.items()))
             if eager.after_op in callbacks and not is_shared:
                 callbacks.remove(eager.after_op)
             _listeners.pop(self, None)
-            patches.release(self)
+            patches.COMMON.release(self)
 
     def leave_with_inner(self) -> list[Activation]:
         """Leave the scopes that are open inside this one, then this one. Return them, outermost first."""

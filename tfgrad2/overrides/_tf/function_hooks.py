@@ -11,14 +11,14 @@ import functools
 import re
 import threading
 from dataclasses import dataclass, field
-from typing import Any, Callable, Hashable
+from typing import Any, Callable, Dict, Hashable
 
 import tensorflow as tf
 
 from tfgrad2._tf import graph_state
 from tfgrad2.overrides._tf import eager, origin, stored
 from tfgrad2.overrides._tf.patches import HookedCall, PrivateModule, find, hook
-from tfgrad2.overrides._tf.state import BUILDING, Lifetime, Note, Rules, using, warn
+from tfgrad2.overrides._tf.state import BUILDING, Lifetime, Note, Override, Rules, using, warn
 
 def_function = PrivateModule("eager.def_function", "Function")
 wrap_function = PrivateModule("eager.wrap_function", "VariableHolder")
@@ -30,6 +30,7 @@ _RANDOM = re.compile(r"Random|Multinomial|(Parameterized)?TruncatedNormal|\w+Can
 _lock = threading.Lock()
 
 Make = Callable[[Any, Rules], Any]
+Snapshots = Dict[Override, Any]
 
 
 @dataclass(eq=False)
@@ -56,13 +57,33 @@ class _Twin:
         self.is_random |= any(_RANDOM.match(note.subject) for note in notes)
 
 
-@dataclass(eq=False)
 class _Family:
-    """The twins for one set of rules: one, or one for each calling layer if that is an `op.layer`."""
+    """The twins for one set of rules: one, or one for each calling layer if that is an `op.layer`.
 
-    rules: Rules
-    fingerprint: Hashable
-    twins: dict[str | None, _Twin] = field(default_factory=dict)
+    A trace holds the Python values that its rules read as constants, so it serves only while they last.
+    """
+
+    def __init__(self, rules: Rules, snapshots: Snapshots) -> None:
+        self.rules = Rules(rules.tables, rules.path, set(), {}, Lifetime())
+        self.snapshots = snapshots
+        self.fingerprint = _fingerprint(rules, snapshots)
+        self.twins: dict[str | None, _Twin] = {}
+        #: For each rule, the values that change as the function is called, such as a log that the rule keeps.
+        self.written: dict[Override, set[Any]] = collections.defaultdict(set)
+
+    def is_stale(self, now: Snapshots) -> bool:
+        """Whether a rule that the function uses would now read other values."""
+        ruled = set().union(*(twin.ruled for twin in list(self.twins.values())))
+        used = {table.gradients.get(key) for table in self.rules.tables for key in ruled}
+        return any(
+            now[rule].changes(self.snapshots[rule], self.written[rule]) for rule in now if rule in used
+        )
+
+    def take_in_writes(self, before: Snapshots) -> None:
+        """After a call, note the changes that it has made. They are no reason to trace again."""
+        for rule, snapshot in before.items():
+            if snapshot.can_change and rule in self.snapshots:
+                self.written[rule] = self.written[rule] | rule.snapshot().changes(snapshot)
 
 
 class _Families(collections.OrderedDict):  # type: ignore[type-arg]
@@ -75,11 +96,14 @@ class _Families(collections.OrderedDict):  # type: ignore[type-arg]
     def __reduce__(self) -> Any:
         return _Families, ()  # A copy or a pickle of the function starts without any.
 
-    def of(self, rules: Rules) -> _Family:
+    def of(self, rules: Rules, now: Snapshots) -> _Family:
         key = rules.key()
         family = self.get(key)
-        if family is None:
-            key, family = self._equivalent(key, rules)
+        if family is None or family.is_stale(now):
+            stale = self.pop(key, None)
+            key, family = self._equivalent(key, rules, now)
+            if stale is not None and not family.twins:
+                family.written = stale.written
         with _lock:
             family = self.setdefault(key, family)
             self.move_to_end(key)
@@ -87,20 +111,28 @@ class _Families(collections.OrderedDict):  # type: ignore[type-arg]
         del dropped  # Its finalisers run outside the lock.
         return family
 
-    def _equivalent(self, key: Hashable, rules: Rules) -> tuple[Hashable, _Family]:
+    def _equivalent(self, key: Hashable, rules: Rules, now: Snapshots) -> tuple[Hashable, _Family]:
         """The entry whose rules still have the same code and captured values as `rules`; else a new one."""
-        fingerprint = _fingerprint(rules)
+        new = _Family(rules, now)
         with _lock:
             entries = list(self.items())
-        for other, family in entries:
-            if family.fingerprint == fingerprint == _fingerprint(family.rules):
-                return other, family
+        for other, old in entries:
+            if old.fingerprint == new.fingerprint:
+                present = _snapshots(old.rules)
+                if _fingerprint(old.rules, present) == old.fingerprint and not old.is_stale(present):
+                    return other, old
         self.made[_op_types(rules)] += 1
-        return key, _Family(Rules(rules.tables, rules.path, set(), {}, Lifetime()), fingerprint)
+        return key, new
 
 
-def _fingerprint(rules: Rules) -> Hashable:
-    return rules.key(lambda rule: rule.fingerprint())
+def _snapshots(rules: Rules) -> Snapshots:
+    found = {rule for table in rules.tables for rule in table.gradients.values() if rule is not None}
+    return {rule: rule.snapshot() for rule in found}
+
+
+def _fingerprint(rules: Rules, snapshots: Snapshots) -> Hashable:
+    """Equal for rules with the same code and values. One with hidden state only equals itself."""
+    return rules.key(lambda rule: snapshots[rule].fingerprint() or rule)
 
 
 def _op_types(rules: Rules) -> frozenset[str]:
@@ -114,7 +146,9 @@ def _call_twin(rules: Rules, call: HookedCall, make: Make, traces: bool) -> Any:
     families = vars(function).get("_tfgrad2_twins")
     if families is None:
         families = vars(function).setdefault("_tfgrad2_twins", _Families())
-    twins, inner = families.of(rules).twins, rules.noting_in(notes)
+    before = _snapshots(rules)
+    family = families.of(rules, before)
+    twins, inner = family.twins, rules.noting_in(notes)
     twin = twins.get(rules.layer) or next((t for t in list(twins.values()) if not t.names_its_caller), None)
     is_new = twin is None
     if twin is None:
@@ -130,6 +164,7 @@ def _call_twin(rules: Rules, call: HookedCall, make: Make, traces: bool) -> Any:
         result = call.with_argument(0, "self", twin.function).proceed_under(inner if traces else None)
     finally:
         twin.learn(rules, notes)
+        family.take_in_writes(before)
         if twin.names_its_caller and twin.layer != rules.layer:  # A shared twin has just been traced anew.
             twins.pop(twin.layer, None)
     if origin.is_building_a_model():

@@ -12,6 +12,7 @@ from typing import Any, Callable, Collection, Iterator
 import tensorflow as tf
 
 from tfgrad2._base.frames import LIBRARIES
+from tfgrad2._tf import patcher
 from tfgrad2.overrides._tf import op_tables, origin, patches
 from tfgrad2.overrides._tf.patches import HookedCall
 from tfgrad2.overrides._tf.state import BUILDING, LAYER, LayerId, Path, Rules
@@ -25,7 +26,7 @@ _bases: list[type] = []
 def hook_imported() -> None:
     """Hook the base class of layers in each Keras that has been imported since the last call."""
     for name in [name for name in _unseen if hasattr(sys.modules.get(name), "Layer")]:
-        with patches.lock:
+        with patcher.lock:
             bases = [sys.modules[name].Layer]
             if name == _KERAS_3:  # There, `x * y` and `keras.ops` on symbolic tensors make no layer.
                 operation = next(base for base in bases[0].__mro__[::-1] if "symbolic_call" in vars(base))

@@ -14,7 +14,8 @@ from typing import Any, Callable
 import numpy as np
 import tensorflow as tf
 
-from tfgrad2.overrides._tf import layers, matching, op_tables, patches
+from tfgrad2._tf import patcher
+from tfgrad2.overrides._tf import layers, matching, op_tables
 from tfgrad2.overrides._tf.state import using, warn
 
 OP_TYPES = ("Sigmoid", "Softmax")
@@ -38,14 +39,14 @@ _patched: set[str] = set()
 
 def patch_losses() -> None:
     """Patch each Keras that is imported, once."""
-    with patches.lock:
+    with patcher.lock:
         for name in _BACKENDS:
             backend: Any = sys.modules.get(name)
             if backend is None or name in _patched:
                 continue
             _patched.add(name)
             if "_get_logits" in vars(backend):
-                backend._get_logits = _get_logits(backend._get_logits)
+                patcher.Patch(backend, "_get_logits", _get_logits).apply()
             elif getattr(vars(backend).get("binary_crossentropy"), "__module__", None) == backend.__name__:
                 _patch_each_loss(backend)
 
@@ -61,13 +62,9 @@ def _get_logits(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _patch_each_loss(backend: Any) -> None:
     """Before 2.10, each function looks for the logits itself."""
-    public = [module for name, module in list(sys.modules.items()) if name.endswith(".keras.backend")]
     for name, op_type in _LOSSES.items():
         stock = getattr(backend, name)
-        patched = _loss(stock, op_type)
-        for module in [backend, *public]:
-            if getattr(module, name, None) is stock:
-                setattr(module, name, patched)
+        patcher.rebind(stock, _loss(stock, op_type))
 
 
 def _loss(stock: Callable[..., Any], op_type: str) -> Callable[..., Any]:

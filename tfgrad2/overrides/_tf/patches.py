@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
-from dataclasses import dataclass
 from typing import Any, Callable, Dict, NamedTuple, Tuple
 
 import tensorflow as tf
 
 from tfgrad2._base.frames import module_of
 from tfgrad2._base.user_functions import signature_of
-from tfgrad2._tf import extras
+from tfgrad2._tf import extras, patcher
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.overrides._tf.state import Rules, current, using
 
@@ -48,28 +46,6 @@ class HookedCall(NamedTuple):
 Handler = Callable[[Rules, HookedCall], Any]
 
 
-@dataclass(eq=False)
-class _Patch:
-    owner: Any
-    name: str
-    handler: Handler
-    original: Any = None
-    wrapper: Any = None
-
-    def apply(self) -> None:
-        present = vars(self.owner)[self.name]
-        if present is not self.wrapper:
-            if present is not self.original:
-                self.wrapper = _intercept(present, self.handler)
-                self.original = present
-            setattr(self.owner, self.name, self.wrapper)
-
-    def revert(self) -> None:
-        # If another library has wrapped the wrapper since, both stay; ours does nothing outside a scope.
-        if vars(self.owner)[self.name] is self.wrapper:
-            setattr(self.owner, self.name, self.original)
-
-
 def _intercept(original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
     @functools.wraps(original)  # With TensorFlow's `__module__`, AutoGraph leaves the wrapper alone.
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -83,9 +59,8 @@ def _intercept(original: Callable[..., Any], handler: Handler) -> Callable[..., 
     return wrapper
 
 
-lock = threading.RLock()
-_patches: list[_Patch] = []
-_holders: set[object] = set()
+#: The hooks of every scope.
+COMMON = patcher.PatchSet()
 _declared: list[tuple[tuple[str, ...], Handler, bool]] = []
 _needed: list[str] = []
 
@@ -137,11 +112,7 @@ def hook(*paths: str, required: bool = True) -> Callable[[Handler], Handler]:
 
 def add(owner: Any, name: str, handler: Handler) -> None:
     """Hook an attribute of a class or module that is at hand."""
-    with lock:
-        if not any(patch.owner is owner and patch.name == name for patch in _patches):
-            _patches.append(_Patch(owner, name, handler))
-            if _holders:
-                _patches[-1].apply()
+    COMMON.add(patcher.Patch(owner, name, functools.partial(_intercept, handler=handler)))
 
 
 def locate() -> list[str]:
@@ -161,20 +132,3 @@ def _place(path: str) -> tuple[Any, str] | None:
     parent, _, name = names.rpartition(".")
     owner = find(f"{module}:{parent}")
     return (owner, name) if owner is not None and name in vars(owner) else None
-
-
-def acquire(holder: object) -> None:
-    with lock:
-        if not _holders:
-            for patch in _patches:
-                patch.apply()
-        _holders.add(holder)
-
-
-def release(holder: object) -> None:
-    """Undo `acquire`, even one that was interrupted."""
-    with lock:
-        _holders.discard(holder)
-        if not _holders:
-            for patch in _patches:
-                patch.revert()

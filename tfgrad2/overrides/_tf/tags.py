@@ -17,7 +17,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfgrad2._tf import captures, graph_state, purpose
+from tfgrad2._tf import captures, graph_state, patcher, purpose
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.overrides._tf import op_tables, patches
 from tfgrad2.overrides._tf.state import Gradient, Override, using
@@ -75,7 +75,7 @@ def tag_node(node: Any, gradient: Gradient | None, name: str | None = None) -> B
 
 
 def _attributes(op_type: str, binding: Binding, redirected: bool, name: str | None) -> dict[str, bytes]:
-    with patches.lock:
+    with patcher.lock:
         _register(op_type)
         if binding.gradient is None and not redirected:
             return {_TOKEN: b"own"}  # Only tells outer scopes to keep off.
