@@ -85,7 +85,7 @@ if not TYPE_CHECKING:  # A visible __getattr__ would make type checkers accept e
             raise AttributeError(f"module 'tfgrad2' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"tfgrad2.{_HOME[name]}"), name)
         if "tfgrad2.core" in sys.modules:  # Whoever has ops can also load a Keras file that holds recipes.
-            importlib.import_module("tfgrad2.keras.recipe_layers")
+            importlib.import_module("tfgrad2.keras")
         return value
 
 

@@ -96,8 +96,29 @@ def with_gradient(
     return functools.partial(CustomOp, grad=grad, given=given) if fwd is None else CustomOp(fwd, grad, given)
 
 
+def keras_layers() -> Any:
+    """`tfgrad2.keras`'s entry points for ops. It builds on this module, so it is imported late."""
+    return importlib.import_module("tfgrad2.keras.entry_points")
+
+
+class KerasFunction:
+    """A callable that Keras stores as itself, not by its name, when it is an activation, loss or metric."""
+
+    STORED_NAME = "tfgrad2>Function"
+    _has_config = True
+
+    def __init_subclass__(cls) -> None:
+        cls.__name__ = cls.STORED_NAME  # Old Keras ignores a registered name. Pickles use `__qualname__`.
+
+    @property
+    def get_config(self) -> Callable[[], dict[str, Any]]:
+        if not self._has_config:  # Keras looks for the attribute, and without it stores the name.
+            raise AttributeError("get_config")
+        return functools.partial(keras_layers().config_of, self)
+
+
 @unconverted
-class CustomOp(DefinedOp):
+class CustomOp(DefinedOp, KerasFunction):
     """What `with_gradient` returns: a function of tensors that looks like `fwd`."""
 
     def __init__(
@@ -110,11 +131,12 @@ class CustomOp(DefinedOp):
         self._owner: type | None = None
         parameters = definition.signature.parameters if definition.signature else ()
         self._takes_self = next(iter(parameters), None) in ("self", "cls")
+        self._has_config = definition.export_name is not None and not self._takes_self
         if definition.export_name is not None:
             stored.serve(self, self._definition, definition.export_name)
             # A loaded model may hold this op although it is never called.
             routes.vectorized.watch()
-            keras_layers().register()
+            keras_layers().exported(self)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         plan = self._plans.find(args, keywords)
@@ -160,11 +182,6 @@ class CustomOp(DefinedOp):
 
     def __repr__(self) -> str:
         return f"<tfgrad2 op {self._definition.name!r}>"
-
-
-def keras_layers() -> Any:
-    """The module that turns a call into a Keras layer. It builds on this one, so it is imported late."""
-    return importlib.import_module("tfgrad2.keras.symbolic")
 
 
 def _apply(call: Call, mapped: Any, plans: Plans, *args: Any) -> Any:

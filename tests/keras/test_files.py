@@ -35,14 +35,6 @@ def assert_is_the_fixture(model):
     assert (len(model.trainable_weights), len(model.non_trainable_weights)) == (2, 1)
 
 
-@pytest.fixture(autouse=True)
-def _known_to_each_keras(request):
-    """tf_keras is imported after the ops were defined here, and only then can it be told of the layers."""
-    if "keras" in request.fixturenames:
-        request.getfixturevalue("keras")
-        tfgrad2.with_gradient(np.abs, lambda op, dy: dy, export_name="tests.keras.late")
-
-
 def test_round_trip(keras, mode, tmp_path):
     for suffix in SUFFIXES if mode == "eager" else [".h5"]:
         loaded = reloaded(keras, make.build(keras), tmp_path / f"model{suffix}")
@@ -167,7 +159,7 @@ def test_two_live_ops_of_one_name(tmp_path):
     model, path = model_of(tf.keras, define()), str(tmp_path / "model.h5")
     model.save(path)
     rival = define()
-    with raises(tfgrad2.ContractError, "2 live ops", "tests.keras.twice"):
+    with raises(tfgrad2.ContractError, "2 live ops", "tests.keras.twice", "Only the newest"):
         model.save(str(tmp_path / "other.h5"))
     with pytest.raises(Exception, match="2 live ops"):  # Keras 3 raises it again as a TypeError.
         tf.keras.models.load_model(path)

@@ -50,3 +50,18 @@ def test_legacy_keras_as_tf_keras(tmp_path):
         assert observe(model_of(keras, tfgrad2.keras.OpLayer(ops.affine, {"w": 4})))[1].tolist() == [[4, 4]]
     """
     run_python(code, tmp_path / "model.keras", env={"TF_USE_LEGACY_KERAS": "1"})
+
+
+@pytest.mark.slow
+def test_a_keras_that_is_imported_after_the_ops_loads_them(tmp_path):
+    model = model_of(tf_keras, lambda x: tf_keras.layers.Activation(ops.cube)(ops.fivefold(x)))
+    model.save(tmp_path / "model.keras")
+    code = """
+        import sys
+        from tests.keras import ops
+        from tests.keras.support import observe
+        assert not {"tf_keras", "tfgrad2.overrides"} & set(sys.modules)
+        import tf_keras
+        assert observe(tf_keras.models.load_model(sys.argv[1]))[1].tolist() == [[15, 240]]
+    """
+    run_python(code, tmp_path / "model.keras")

@@ -16,7 +16,7 @@ from tfgrad2._base.user_functions import F, named_after, tf_fn
 from tfgrad2._op.export import names
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.tensors import is_differentiable, widened
-from tfgrad2.core import keras_layers, with_gradient
+from tfgrad2.core import KerasFunction, keras_layers, with_gradient
 from tfgrad2.errors import ContractError
 from tfgrad2.op import Op
 
@@ -173,7 +173,7 @@ def straight_through(
     return unconverted(_StraightThrough(_call_straight_through, _exported(fn, export_name), clip))
 
 
-class _StraightThrough(functools.partial):  # type: ignore[type-arg]
+class _StraightThrough(functools.partial, KerasFunction):  # type: ignore[type-arg]
     """What `straight_through` returns. As a partial, it shows its arguments to a Keras layer."""
 
     def __reduce__(self) -> Any:
@@ -190,7 +190,7 @@ def _exported(fn: Callable[..., Any], export_name: Any) -> Callable[..., Any]:
         return fn
     if not (isinstance(export_name, str) and export_name):
         raise ContractError(f"export_name= must be a string that is not empty, but got {export_name!r}.")
-    keras_layers().register()
+    keras_layers()  # Importing it lets Keras load a model that holds `fn`.
     return names.Named(fn, export_name)
 
 

@@ -153,14 +153,16 @@ class OpLayer(_Layer):
     def get_config(self) -> dict[str, Any]:
         if self._builds_itself():
             return super().get_config()
-        return {**super().get_config(), "tfgrad2": record.dumps(self._record, self.name)}
+        stored = record.dumps(self._record, f"layer {self.name!r}", original=self._record)
+        return {**super().get_config(), "tfgrad2": stored}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Any:
         if cls._builds_itself():
             return cls(**config)
         options = dict(config)
-        made_from = record.loads(options.pop("tfgrad2", None), options.get("name", cls.__name__))
+        name, stored = options.get("name", cls.__name__), options.pop("tfgrad2", None)
+        made_from = record.loads(stored, f"layer {name!r}", lambda fields: record.decode(fields, name))
         return _new(cls, made_from, options)
 
     @classmethod

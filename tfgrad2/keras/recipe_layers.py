@@ -1,4 +1,4 @@
-"""The recipes as Keras layers, which `tfgrad2.keras` exports. Any process that has ops can load them."""
+"""The recipes as Keras layers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from tfgrad2.errors import ContractError
 from tfgrad2.gradients import recipes
 from tfgrad2.keras import classes
 from tfgrad2.keras.classes import OpLayer
-from tfgrad2.keras.symbolic import register
 
 
 @classes.add
@@ -61,6 +60,3 @@ class StraightThrough(OpLayer):
         self, fn: Callable[..., Any], clip: Any = None, *, export_name: str | None = None, **kwargs: Any
     ) -> None:
         super().__init__(recipes.straight_through(fn, clip, export_name=export_name), **kwargs)
-
-
-register()  # A model whose op is not defined then fails with that op's name, not as an unknown layer.

@@ -9,13 +9,13 @@ import json
 import uuid
 import weakref
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import numpy as np
 import tensorflow as tf
 
 from tfgrad2._base import structure
-from tfgrad2._op.export import codec
+from tfgrad2._op.export import codec, names
 from tfgrad2.errors import ContractError, Error, UnsupportedError
 from tfgrad2.keras import stored_functions
 from tfgrad2.keras._tf import packages
@@ -32,9 +32,9 @@ class Record:
 
 
 class _Reference(str):
-    """Text that names a record of this process, and keeps it alive."""
+    """Text that names an object of this process, and keeps it alive."""
 
-    record: Record
+    original: Any
 
     def __deepcopy__(self, memo: Any) -> _Reference:
         return self
@@ -43,42 +43,61 @@ class _Reference(str):
         return str, (self[:],)
 
 
-_live: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
+#: The objects that configs of this process refer to, by the key "live" of those configs.
+_live: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
-def dumps(record: Record, layer: str) -> str:
-    """The stored form. What has none can still be cloned within this process, but is refused when saving."""
+def dumps(record: Record, subject: str, original: Any, **notes: Any) -> str:
+    """The stored form. What has none can still be cloned within this process, but is refused when saving.
+
+    Args:
+        record: What to store.
+        subject: What messages call it, such as "layer 'flip'".
+        original: What `loads` returns in this process, if the stored form would not give it back.
+        **notes: More entries for the stored form.
+    """
     target = packages.saving()
     try:
-        fields = _encode(record)
-        # A file holds the weights themselves. A clone has to draw new ones, with the user's own initialiser.
-        if target is not None or None not in fields.get("initializers", {}).values():
-            return json.dumps({"format": codec.FORMAT, **fields})
-        reason = f"The layer {layer!r} has an initialiser that is not Keras's own."
+        fields = {"format": codec.FORMAT, **_encode(record), **notes}
     except ContractError as error:
-        reason = f"The layer {layer!r} cannot be saved: {error}"
-    if target is not None:
+        reason = f"The {subject} cannot be saved: {error}"
+        if target is None:
+            return _reference(original, {"format": codec.FORMAT, "reason": reason})
         # On a NotImplementedError, Keras leaves the config out of a SavedModel, and relies on the graph.
-        raise (UnsupportedError if target == "SavedModel" else ContractError)(reason)
-    key = next((key for key, known in list(_live.items()) if known is record), uuid.uuid4().hex)
-    reference = _Reference(json.dumps({"format": codec.FORMAT, "live": key, "reason": reason}))
-    reference.record = _live[key] = record
+        raise (UnsupportedError if target == "SavedModel" else ContractError)(reason) from None
+    if target is not None:
+        return json.dumps(fields)
+    # A file holds the weights themselves. A clone has to draw new ones, with the user's own initialiser.
+    if None in fields.get("initializers", {}).values():
+        reason = f"The {subject} has an initialiser that is not Keras's own."
+        return _reference(original, {"format": codec.FORMAT, "reason": reason})
+    functions = [fields["function"], *filter(None, fields["holes"])]
+    if any(kind == "op" and names.is_shared(name) for kind, name in functions):
+        return _reference(original, fields)
+    return json.dumps(fields)
+
+
+def _reference(original: Any, fields: dict[str, Any]) -> _Reference:
+    key = next((key for key, known in list(_live.items()) if known is original), uuid.uuid4().hex)
+    reference = _Reference(json.dumps({**fields, "live": key}))
+    reference.original = _live[key] = original
     return reference
 
 
-def loads(text: Any, layer: str) -> Record:
+def loads(text: Any, subject: str, build: Callable[[dict[str, Any]], Any]) -> Any:
+    """The `original` that `dumps` was given, if the text refers to it, or else `build(fields)`."""
     try:
         fields = json.loads(text)
-        codec.check_format(fields["format"], f"The layer {layer!r}")
-        if "live" not in fields:
-            return _decode(fields, layer)
-        if fields["live"] not in _live:
+        codec.check_format(fields["format"], f"The {subject}")
+        if fields.get("live") in _live:
+            return _live[fields["live"]]
+        if "reason" in fields:
             raise ContractError(f"This config only serves in the process that made it. {fields['reason']}")
-        return _live[fields["live"]]
+        return build(fields)
     except Error:
         raise
     except (LookupError, TypeError, ValueError) as error:
-        raise ContractError(f"The stored tfgrad2 layer {layer!r} is damaged: {text!r:.200}") from error
+        raise ContractError(f"The stored tfgrad2 {subject} is damaged: {text!r:.200}") from error
 
 
 def _encode(record: Record) -> dict[str, Any]:
@@ -146,10 +165,11 @@ def _expanded(shape: list[int], value: Any) -> Any:
     return np.array(np.broadcast_to(codec.decode(value), shape))
 
 
-def _decode(fields: dict[str, Any], layer: str) -> Record:
+def decode(fields: dict[str, Any], owner: str) -> Record:
+    """The record in a stored form. `owner` goes into the names of its variables."""
     function = stored_functions.find(*fields["function"])
     variables = [
-        tf.compat.v2.Variable(_expanded(*stored), trainable=False, name=f"{layer}_variable_{index}")
+        tf.compat.v2.Variable(_expanded(*stored), trainable=False, name=f"{owner}_variable_{index}")
         for index, stored in enumerate(fields["variables"])
     ]
     holes = list(fields["holes"])

@@ -55,10 +55,10 @@ def refer(function: Any) -> list[str]:
                 f"a file cannot hold the code of the op {op.name!r}. Give it an export_name=, and define it "
                 "under that name in the process that loads the model."
             )
-        names.find(op.export_name)
+        names.check_newest(op.export_name, op.identity)
         return ["op", op.export_name]
     if isinstance(function, names.Named):
-        names.find(function.export_name)
+        names.check_newest(function.export_name, function.identity)
         return ["op", function.export_name]
     if is_recipe(function):
         return ["recipe", label(function)]

@@ -64,7 +64,7 @@ def check_saveable(call: Call) -> None:
     reason, export_name = obstacle(call), call.definition.export_name
     if reason is None and export_name is not None and graph_state.traced_for_saving() is not False:
         try:
-            names.find(export_name)
+            names.check_newest(export_name, call.definition.identity)
         except ContractError as error:
             reason = str(error).rstrip(".")
     if reason is not None:

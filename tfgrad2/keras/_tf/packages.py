@@ -7,9 +7,10 @@ Up to 2.5 it is `tensorflow.python.keras`, then `keras`, which is Keras 3 from 2
 from __future__ import annotations
 
 import collections
+import importlib.util
 import sys
 import weakref
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import tensorflow as tf
@@ -40,6 +41,41 @@ def imported() -> list[str]:
     if VERSION == (2, 6):  # Every other release imports its Keras along with TensorFlow.
         default()
     return [package for package in _PACKAGES if hasattr(sys.modules.get(package), "layers")]
+
+
+def on_import(action: Callable[[str], None]) -> None:
+    """Call `action(package)` for each Keras: now if it is imported, or else as soon as it is."""
+    ready = imported()
+    for package in ready:
+        action(package)
+    sys.meta_path[:0] = [_ImportWatcher(package, action) for package in _PACKAGES if package not in ready]
+
+
+class _ImportWatcher:
+    """An import hook that leaves finding one package to the others, and acts once that package has run."""
+
+    def __init__(self, package: str, action: Callable[[str], None]) -> None:
+        self._package, self._action, self._is_searching = package, action, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._package or self._is_searching:  # Python holds its import lock around this method.
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is None or spec.origin is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def exec_module(module: Any) -> None:
+            execute(module)
+            if module.__name__ == name and name in imported():
+                self._action(name)
+
+        spec.loader.exec_module = exec_module
+        return spec
 
 
 def api(package: str) -> Any:
@@ -142,6 +178,20 @@ def register(package: str, cls: type) -> None:
     else:  # Before 2.1 the stored name is the class's own.
         cls.__name__ = f"tfgrad2>{cls.__name__}"
         utils.get_custom_objects()[cls.__name__] = cls
+
+
+def custom_object(name: str) -> Any:
+    """What the user has given any Keras under that name, by `custom_objects=` or for good, or None."""
+    for package in imported():
+        utils = api(package).utils
+        found = getattr(utils, "get_registered_object", utils.get_custom_objects().get)(name)  # From 2.2.
+        if found is not None:
+            return found
+    return None
+
+
+#: Keras 2 stores an activation with one of these names as its own function, whatever the object is.
+RESERVED_ACTIVATION_NAMES = {"softmax_v2": "softmax"}
 
 
 def is_variable(value: Any) -> bool:

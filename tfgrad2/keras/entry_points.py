@@ -1,4 +1,4 @@
-"""Ops as Keras layers, which is what a call on the symbolic tensors of a functional model needs."""
+"""All that `core` and the recipes ask of Keras: a call on symbolic tensors becomes a layer."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from tfgrad2._base import structure
 from tfgrad2._tf.tensors import is_eager
 from tfgrad2.keras import classes
 from tfgrad2.keras._tf import packages
+from tfgrad2.keras.as_functions import config_of, exported
 from tfgrad2.keras.layer_call import InputSlot, LayerCall
+
+__all__ = ["call_as_layer", "config_of", "exported", "has_symbolic"]
 
 
 def has_symbolic(args: tuple[Any, ...]) -> bool:
@@ -39,9 +42,3 @@ def call_as_layer(op: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
     layer_call = LayerCall.of(op, args, keywords).map(slot)
     layer = classes.of(packages.package_of(inputs[0]))["OpLayer"](layer_call)
     return layer(inputs if len(inputs) > 1 else inputs[0])
-
-
-def register() -> None:
-    """Let each Keras that is already imported load tfgrad2's layers."""
-    for package in packages.imported():
-        classes.of(package)
