@@ -1,3 +1,4 @@
+import builtins
 import concurrent.futures as futures
 import multiprocessing
 import os
@@ -150,6 +151,45 @@ def test_an_exception_that_does_not_pickle_arrives_too(executor, kind):
     assert kind == "message" or caught.value.step == 3
     assert ", in fwd" in "".join(traceback.format_exception(caught.type, caught.value, caught.tb))
     assert executor.submit(abs, -1).result() == 1
+
+
+@pytest.mark.parametrize("kind", ["arguments", "attribute", "message"])
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="exception groups are new in Python 3.11")
+def test_so_does_each_member_of_a_group(executor, kind):
+    make, expected = awkward_exceptions()[kind]
+    group = builtins.ExceptionGroup
+
+    class Failures(group):
+        def __new__(cls, errors):
+            return super().__new__(cls, "inner", errors)
+
+    def fwd(x):
+        if x[0] != 1:
+            raise group("solvers failed", [make(), Failures([make(), OverflowError("large")])])
+        return x
+
+    with pytest.raises(group, match="solvers failed") as caught:
+        backward(finite_difference(executor=executor), fwd, np.ones(2))
+    first, inner = caught.value.exceptions
+    kinds = [expected, Failures, expected, OverflowError]
+    assert list(map(isinstance, [first, inner, *inner.exceptions], kinds)) == [True] * 4
+    assert "diverged at step 3" in str(first)
+    assert executor.submit(abs, -1).result() == 1
+
+
+def test_an_exception_loses_only_the_attribute_that_does_not_unpickle(processes):
+    make, _ = awkward_exceptions()["arguments"]
+
+    def fwd(x):
+        if x[0] != 1:
+            error = LookupError("no table")
+            error.reason, error.row = make(), 7
+            raise error
+        return x
+
+    with pytest.raises(LookupError, match=r"^no table$") as caught:
+        backward(finite_difference(executor=processes), fwd, np.ones(2))
+    assert caught.value.row == 7
 
 
 def dies_away_from(home):

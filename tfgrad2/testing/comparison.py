@@ -8,8 +8,8 @@ from typing import Callable
 import numpy as np
 
 from tfgrad2.gradients.numeric.layout import Array, Segment
+from tfgrad2.testing.programs import Subject
 from tfgrad2.testing.slopes import Slopes, measure
-from tfgrad2.testing.subject import Subject
 
 
 def norm(vector: Array) -> float:

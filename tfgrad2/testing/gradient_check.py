@@ -13,8 +13,8 @@ from tfgrad2.gradients.numeric.layout import Array, epsilon
 from tfgrad2.gradients.numeric.options import is_integer
 from tfgrad2.testing import diagnosis, programs
 from tfgrad2.testing.comparison import Comparison, Target, norm
+from tfgrad2.testing.programs import Subject
 from tfgrad2.testing.slopes import measure, sharpen
-from tfgrad2.testing.subject import Subject
 
 
 def check_gradient(

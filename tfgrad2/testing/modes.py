@@ -12,6 +12,7 @@ from typing_extensions import Literal
 from tfgrad2._base import structure
 from tfgrad2._tf import tensors
 from tfgrad2.errors import ContractError, UnsupportedError
+from tfgrad2.gradients.numeric.layout import epsilon
 
 Mode = Literal["eager", "tape_in_function", "tape_over_function", "graph"]
 MODES: tuple[Mode, ...] = ("eager", "tape_in_function", "tape_over_function", "graph")
@@ -188,6 +189,10 @@ def as_tensors(tree: Any) -> Any:
 
 def is_differentiable(tensor: Any) -> bool:
     return tensor is not None and tensors.is_differentiable(tensor)
+
+
+def is_floating(array: Any) -> bool:
+    return array is not None and bool(epsilon(array.dtype))
 
 
 def _static_shapes(tree: Any) -> list[Any]:

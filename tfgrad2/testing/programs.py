@@ -1,6 +1,7 @@
-"""A TensorFlow function made ready to run many times, where it stands: eagerly, or in the default graph.
+"""The function under test, made ready to run many times: eagerly, or in the default graph.
 
-Unlike `run`, this uses the caller's own graph and variables, so a function may close over either.
+A `Program` works on lists of arrays, and a `Subject` wraps it to work on real vectors. Unlike `run`, they use
+the caller's own graph and variables, so the function may close over either.
 """
 
 from __future__ import annotations
@@ -15,9 +16,16 @@ import tensorflow as tf
 from tfgrad2._base import structure
 from tfgrad2._tf import tensors
 from tfgrad2.errors import ContractError, UnsupportedError
-from tfgrad2.gradients.numeric.layout import Array
+from tfgrad2.gradients.numeric.layout import Array, Layout
 from tfgrad2.routes import refusal
-from tfgrad2.testing.modes import as_tensors, differentiate, evaluate, is_differentiable, value_of
+from tfgrad2.testing.modes import (
+    as_tensors,
+    differentiate,
+    evaluate,
+    is_differentiable,
+    is_floating,
+    value_of,
+)
 
 # From a flat list of tensors to a structure of them.
 Function = Callable[[List[Any]], Any]
@@ -166,3 +174,73 @@ def _forward(function: Function, xs: list[Any], tangents: list[Any]) -> list[Any
         if frame.f_globals.get("__name__", "").startswith(("tensorflow", "keras", "tf_keras")):
             return None  # Not all of TensorFlow's own ops have it.
         raise
+
+
+class Subject:
+    """A program's floating inputs and outputs.
+
+    Attributes:
+        x: The point, laid out by `inputs`.
+        y: The outputs there, laid out by `outputs`.
+        missing: The names of the inputs whose gradient is None.
+        refusal: The last exception that the function raised away from `x`.
+    """
+
+    def __init__(self, program: Program, names: list[str], output_names: list[str] | None = None) -> None:
+        self._program = program
+        self._varies = [is_floating(x) for x in program.values]
+        xs = self._floating_inputs(program.values)
+        self.inputs = Layout(zip(self._floating_inputs(names), xs))
+        self.x = self.inputs.pack(xs)
+        result = program.outputs(program.values)
+        named = zip(output_names or structure.paths(result, "outputs"), structure.flatten(result))
+        ys = [(name, y) for name, y in named if is_floating(y)]
+        self.outputs = Layout(ys)
+        self.y = self.outputs.pack([y for _, y in ys])
+        self.missing: set[str] = set()
+        self.refusal: Exception | None = None
+        for side, layout in (("input", self.inputs), ("output", self.outputs)):
+            if not layout.size:
+                raise ContractError(
+                    f"check_gradient needs at least one floating or complex {side} element, but fn has none. "
+                    "Write 2.0, not 2, and pass the inputs after fn."
+                )
+
+    def _floating_inputs(self, items: list[Any]) -> list[Any]:
+        return structure.partition(items, self._varies)[0]
+
+    def value(self, point: Array) -> Array:
+        """The outputs at `point`; NaN if a step has left the function's domain."""
+        fixed = structure.partition(self._program.values, self._varies)[1]
+        values = structure.combine(self._varies, self.inputs.unpack(point), fixed)
+        try:
+            ys = [y for y in structure.flatten(self._program.outputs(values)) if is_floating(y)]
+            return self.outputs.pack(ys)
+        except Exception as error:
+            self.refusal = error
+            return np.full(self.outputs.size, np.nan)
+
+    def round(self, dy: Array) -> Array:
+        """`dy` as the outputs' dtypes hold it."""
+        return self.outputs.pack(self.outputs.unpack(dy))
+
+    def tangent(self, direction: Array) -> Array | None:
+        """TensorFlow's forward-mode derivative at `x`, or None if there is none."""
+        found = self._program.tangents(self.inputs.unpack(direction))
+        return None if found is None else self.outputs.pack(found)
+
+    def gradient(self, dy: Array) -> Array:
+        """TensorFlow's gradient at `x`, with zeros for None."""
+        found = self._floating_inputs(self._program.gradients(self.outputs.unpack(dy)))
+        for i, slot in enumerate(self.inputs.slots):
+            if found[i] is None:
+                self.missing.add(slot.name)
+                found[i] = np.zeros(slot.shape)
+            elif found[i].shape != slot.shape:
+                hint = " It looks transposed." if found[i].shape == slot.shape[::-1] else ""
+                raise AssertionError(
+                    f"The gradient of {slot.name} has shape {found[i].shape}, not {slot.shape}.{hint}"
+                )
+            elif found[i].dtype.kind == "c" and slot.parts == 1:
+                raise AssertionError(f"The gradient of {slot.name} is complex, but the input is real.")
+        return self.inputs.pack(found)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfgrad2.gradients.numeric.layout import Array
-from tfgrad2.testing.subject import Subject
+from tfgrad2.testing.programs import Subject
 
 _RUNGS = 10
 _FAR = 1024.0

@@ -14,12 +14,18 @@ from typing_extensions import Literal
 
 from tfgrad2._base import pickles, structure
 from tfgrad2.errors import ContractError, StepWarning
-from tfgrad2.gradients.numeric import claims, complex_step, jacobian
+from tfgrad2.gradients.numeric import complex_step, jacobian
 from tfgrad2.gradients.numeric.layout import Array
-from tfgrad2.gradients.numeric.moves import Moves, Stacks, WholeInputs
+from tfgrad2.gradients.numeric.moves import (
+    Moves,
+    Stacks,
+    WholeInputs,
+    check_elementwise_shapes,
+    verified_rank,
+    verify_elementwise,
+)
 from tfgrad2.gradients.numeric.options import NumericGradient, Options, Positions, Step, parse
-from tfgrad2.gradients.numeric.problem import Problem
-from tfgrad2.gradients.numeric.units import with_output_precision
+from tfgrad2.gradients.numeric.problem import Problem, with_output_precision
 from tfgrad2.op import Op
 
 _REMEMBERED = 1024
@@ -126,7 +132,7 @@ class _FiniteDifference(NumericGradient):
 
     def _moves(self, problem: Problem, active: Array) -> Moves:
         if self.elementwise:
-            claims.check_elementwise_shapes(problem)
+            check_elementwise_shapes(problem)
         return (WholeInputs if self.elementwise else Stacks if self.vectorized else Moves)(problem, active)
 
     def _estimate(self, op: Op, moves: Moves, use: jacobian.Use, wanted: Array) -> Any:
@@ -145,7 +151,7 @@ class _FiniteDifference(NumericGradient):
         else:
             value = problem.value(op) if verify or not problem.central else None
         if isinstance(moves, Stacks):
-            problem.padded_rank = claims.verified_rank(problem, value) if rank is None else rank
+            problem.padded_rank = verified_rank(problem, value) if rank is None else rank
         keeps = verify and self.elementwise
         sweep = jacobian.Sweep(
             moves, value, jacobian.keep if keeps else use, wanted, not self.options.progress
@@ -155,7 +161,7 @@ class _FiniteDifference(NumericGradient):
         else:
             result = jacobian.estimate(sweep, self.options)
         if keeps:
-            claims.verify_elementwise(problem, value, result.total)
+            verify_elementwise(problem, value, result.total)
             result = result._replace(total=_total(use, result.total))
         if verify:
             if len(self.verified) >= _REMEMBERED:

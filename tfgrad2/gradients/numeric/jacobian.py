@@ -12,10 +12,11 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 
-from tfgrad2.gradients.numeric import dispatch, step_check, units
+from tfgrad2.gradients.numeric import dispatch, step_check
 from tfgrad2.gradients.numeric.layout import Array
 from tfgrad2.gradients.numeric.moves import Moves
 from tfgrad2.gradients.numeric.options import Options
+from tfgrad2.gradients.numeric.problem import fit_small_inputs
 from tfgrad2.gradients.numeric.refinement import Refined, Refiner
 
 #: `use(sources, slopes)` turns a block into something that `+=` joins with the others.
@@ -69,7 +70,7 @@ def estimate(sweep: Sweep, options: Options) -> Result:
         return Result(*sweep.total(_differences, options, None))
     with np.errstate(all="ignore"):
         result = _checked(sweep, options)
-        if result is None and units.fit_small_inputs(problem, problem.outputs.spread(problem.used)):
+        if result is None and fit_small_inputs(problem, problem.outputs.spread(problem.used)):
             result = _checked(sweep, options)
     if result is not None:
         return result

@@ -1,8 +1,8 @@
-"""One call of an op, restated as a function from a real vector to a real vector."""
+"""One call of an op, restated as a function from a real vector to a real vector, with its default step."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,11 @@ from tfgrad2.errors import ContractError
 from tfgrad2.gradients.numeric.layout import Array, Layout, Segment, epsilon
 from tfgrad2.gradients.numeric.options import Options
 from tfgrad2.op import Op
+
+# Slopes at a step and at a quarter of it that agree this well show that the step fits.
+_AGREEMENT = 0.01
+
+T = TypeVar("T")
 
 
 class CoarseOutput(Exception):
@@ -237,7 +242,7 @@ STACKS = (
 
 
 def fractions(size: int) -> Array:
-    """Distinct shares of a step. All are positive, so that a dependence on a mean does not cancel."""
+    """Distinct fractions of a step. All are positive, so that a dependence on a mean does not cancel."""
     return np.random.RandomState(0).permutation(np.linspace(1.0, 0.25, size))
 
 
@@ -252,3 +257,50 @@ def _probe_dtype(dtype: Any, asked: Any) -> Any:
     if dtype.kind == "c":
         return np.complex128 if asked == np.float64 else np.complex64
     return asked
+
+
+def with_output_precision(problem: Problem, estimate: Callable[[], T]) -> T:
+    """Run `estimate`, and again with a larger default step if `fwd` returns a coarser dtype than it gets."""
+    while True:
+        try:
+            return estimate()
+        except CoarseOutput as coarse:
+            # Only a probe shows the dtype in which fwd answers, since `op.outputs` is already cast.
+            problem.output_epsilon = coarse.args[0]
+
+
+def fit_small_inputs(problem: Problem, weights: Array) -> bool:
+    """Choose the unit of each input whose elements are all small, and return whether any unit changed.
+
+    Such an input may be a weight near zero: a step in proportion to it would be lost in rounding. Or it may
+    be a capacitance in farads: the usual step would be enormous. Probes tell which it is, with `weights` on
+    the outputs.
+    """
+    before = list(problem.units)
+    for number, slot in enumerate(problem.inputs.slots):
+        size = float(np.abs(problem.x[slot.span]).max(initial=0.0))
+        small = min(10 * problem.epsilon(slot) ** (1 / 3), 0.05)
+        if problem.steps[number] is not None or not 0 < size < small:
+            continue
+        usual = _disagreement(problem, weights, number, 1.0)
+        in_proportion = usual > _AGREEMENT and _disagreement(problem, weights, number, size) < _AGREEMENT
+        problem.units[number] = size if in_proportion else 1.0
+    return problem.units != before
+
+
+def _disagreement(problem: Problem, weights: Array, number: int, unit: float) -> float:
+    """The relative gap between slopes at two steps; infinite if there is no slope to be seen."""
+    problem.units[number] = unit
+    span = problem.inputs.slots[number].span
+    direction = fractions(problem.inputs.size)
+
+    def slope(fraction: float) -> Array:
+        lower, upper = (problem.x + fraction * direction * (end - problem.x) for end in problem.bounds()[:2])
+        return weights * (problem.probe_moving(span, upper) - problem.probe_moving(span, lower)) / fraction
+
+    with np.errstate(all="ignore"):
+        try:
+            far, near = slope(1.0), slope(0.25)
+        except (ValueError, ArithmeticError):  # The step leaves the domain, or the dtype cannot hold it.
+            return np.inf
+        return float(np.abs(far - near).max() / np.abs(near).max()) if near.any() else np.inf

@@ -1,4 +1,17 @@
-"""Shrink the default step until two estimates of a slope agree, for each entry of a block of the Jacobian."""
+"""Find a step for each entry of the Jacobian, where the default step has failed its check.
+
+The step shrinks by a fixed ratio, and each estimate of a slope is compared with the one before. The search
+for an entry ends in one of four ways:
+
+- Two estimates agree, and the function looks smooth between the probes. That is the slope.
+- The estimates came close, and then moved apart again because of noise. The close one is the slope.
+- The output stops changing. The slope is zero, unless rounding is what holds the output still.
+- The step cannot shrink any further. Unless the last estimates were close, the entry has not settled: it
+  keeps the default step's estimate, and the caller warns.
+
+All entries of a block are searched at once, so each condition below is an array with one bool per entry.
+No entry's result depends on another's.
+"""
 
 from __future__ import annotations
 
@@ -10,28 +23,36 @@ from tfgrad2.gradients.numeric import step_check
 from tfgrad2.gradients.numeric.layout import Array
 from tfgrad2.gradients.numeric.moves import Moves
 
-# Irrational, so that two steps in a row cannot both be multiples of a function's period.
+# Each step is this many times shorter than the last. It is irrational, so that two steps in a row cannot
+# both be multiples of a function's period.
 _RATIO = 2 + 3**0.5
 _MOST_STEPS = 80
-# At an input of zero, no rounding ends the search. It ends at this share of the default step.
-_LEAST_SHARE = 1e-13
-# Where noise keeps estimates from agreeing any better, they are accepted within this share.
-_LOOSE = 0.01
-# A slope that falls like a power of the step for this many steps in a row, and never levels off, is zero.
-_VANISHING_STEPS = 5
+# A step ends up too short to change its input, except an input of zero. There this fraction of the default
+# step is the shortest.
+_SHORTEST_AT_ZERO = 1e-13
+# Estimates within this relative gap are "close": good enough where noise allows nothing better.
+_CLOSE = 0.01
+# A slope that falls like a power of the step for this many steps in a row is zero, as for x**3 at 0.
+_FALLS_TO_ZERO = 5
+# A step that is longer by this factor changes a smooth output, but rarely one that is rounded.
+_SLIGHTLY_LONGER = 1.003
+_ESTIMATES_IN_MESSAGE = 4
 
 
 class Estimate(NamedTuple):
     """The differences at one step."""
 
     slope: Array
-    #: The slope above `x` less the slope below it. Zero for forward differences.
-    turn: Array
+    #: The slope above `x` less the slope below it; zero for forward differences. In a smooth function it
+    #: shrinks in proportion to the step. Across a kink it stays the same, and across a jump it grows.
+    slope_change: Array
     #: The error in `slope` that the rounding of the outputs can cause.
     rounding: Array
+    #: The distance between the two probes.
     width: Array
-    #: The changes of the outputs, above `x` and below it.
+    #: The output at the upper probe, less the output at `x`.
     above: Array
+    #: The output at the lower probe, less the output at `x`.
     below: Array
 
 
@@ -45,7 +66,7 @@ class Refined(NamedTuple):
 
 
 class Refiner:
-    """Finds a step for each entry of a block. Nothing about one entry depends on the others."""
+    """Runs the probes of the search. `value` holds the outputs at `x`."""
 
     def __init__(self, moves: Moves, value: Array) -> None:
         self._moves, self._value = moves, value
@@ -56,46 +77,51 @@ class Refiner:
         self._magnitudes = step_check.magnitudes(problem, value)
 
     def __call__(self, sources: Array) -> Refined:
+        """The slopes of one block. `sources` gives the input place of each entry."""
         first = self._estimate(sources, 1.0)
         slopes, history = first.slope.copy(), [first.slope]
         pending = self._adjustable[sources] & (self._used | ~np.isfinite(slopes))
         errors = np.where(pending, np.inf, 0.0)
-        x, epsilon = np.abs(self._problem.x[sources]), self._epsilons[sources]
-        least = np.where(x > 0, 2 * epsilon * x, _LEAST_SHARE * first.width)
-        search = _Search(first, x, epsilon, self._problem.central)
+        abs_x, epsilon = np.abs(self._problem.x[sources]), self._epsilons[sources]
+        shortest = np.where(abs_x > 0, 2 * epsilon * abs_x, _SHORTEST_AT_ZERO * first.width)
+        search, longer = _Search(first, self._problem.central), first
         for count in range(1, _MOST_STEPS):
-            pending &= first.width * _RATIO**-count > least
+            pending &= first.width * _RATIO**-count > shortest
             if not pending.any():
                 break
-            now = self._estimate(sources, _RATIO**-count)
-            history = history + [now.slope] if count < 4 else history
-            hidden = self._hidden_rounding(sources, now) if count == 1 else None
-            before = search.before
-            settled, values, error = search.advance(now, hidden)
-            flat = pending & ~settled & (now.above == 0) & (now.below == 0)
-            if flat.any():
-                level = flat & search.resolves_zero(now)
-                if (level & search.may_be_stairs).any():
-                    level &= ~(search.may_be_stairs & self._is_stair(sources, before, _RATIO ** (1 - count)))
-                settled, values = settled | level, np.where(level, 0.0, values)
+            shorter = self._estimate(sources, _RATIO**-count)
+            history = [*history, shorter.slope][:_ESTIMATES_IN_MESSAGE]
+            inner_rounding = self._inner_rounding(sources, shorter, generous=count == 1)
+            pair = _Pair(longer, shorter, abs_x, epsilon, inner_rounding)
+            settled, found = search.judge(pair, is_first=count == 1)
+
+            still = pending & ~settled & (shorter.above == 0) & (shorter.below == 0)
+            if still.any():
+                is_flat = still & search.can_see_zero(shorter)
+                if (is_flat & search.moved_at_first).any():
+                    is_rounded = self._is_rounded(sources, longer, _RATIO ** (1 - count))
+                    is_flat &= ~(search.moved_at_first & is_rounded)
+                settled, found = settled | is_flat, np.where(is_flat, 0.0, found)
+
             settled &= pending
-            slopes[settled], errors[settled] = values[settled], error[settled]
-            pending &= ~(settled | flat)
-            # In case the search ends here.
-            loose = np.isfinite(search.fallback)
-            np.copyto(slopes, np.where(loose, search.fallback, first.slope), where=pending)
-            np.copyto(errors, np.where(loose, error, np.inf), where=pending)
+            slopes[settled], errors[settled] = found[settled], pair.error[settled]
+            pending &= ~(settled | still)
+            # The other entries get the best answer so far, in case this step was their last.
+            has_candidate = np.isfinite(search.candidate)
+            np.copyto(slopes, np.where(has_candidate, search.candidate, first.slope), where=pending)
+            np.copyto(errors, np.where(has_candidate, pair.error, np.inf), where=pending)
+            longer = shorter
         return Refined(slopes, errors, history)
 
-    def _estimate(self, sources: Array, share: float) -> Estimate:
-        """The differences at a share of the default step."""
+    def _estimate(self, sources: Array, fraction: float) -> Estimate:
+        """The differences at a fraction of the default step."""
         problem, value = self._problem, self._value
         lower, upper, width = self._lower[sources], self._upper[sources], self._width[sources]
         x, adjustable = problem.x[sources], self._adjustable[sources]
-        if share != 1:
-            # The step that the dtype holds away from zero, it also holds towards zero.
+        if fraction != 1:
+            # Round the step on the side away from zero, where the dtype is coarser. Then it is exact on both.
             origin = np.abs(problem.x) if problem.central else problem.x
-            step = (problem.round(origin + share * (self._upper - problem.x)) - origin) * self._adjustable
+            step = (problem.round(origin + fraction * (self._upper - problem.x)) - origin) * self._adjustable
             upper = np.where(adjustable, problem.round(problem.x + step)[sources], x)
             lower = (
                 np.where(adjustable, problem.round(problem.x - step)[sources], x) if problem.central else x
@@ -104,88 +130,157 @@ class Refiner:
         high = self._moves.probe(sources, upper, lenient=adjustable.any())
         low = self._moves.probe(sources, lower, lenient=adjustable.any()) if problem.central else value[None]
         above, below = high - value, low - value
-        turn = above / (upper - x) + below / (x - lower) if problem.central else np.zeros_like(above)
+        slope_change = above / (upper - x) + below / (x - lower) if problem.central else np.zeros_like(above)
         rounding = 4 * self._epsilons[sources] * np.maximum(np.abs(high), np.abs(low)) / width
-        return Estimate((high - low) / width, turn, rounding, width, above, below)
+        return Estimate((high - low) / width, slope_change, rounding, width, above, below)
 
-    def _hidden_rounding(self, sources: Array, now: Estimate) -> Array:
-        """The rounding of terms inside a well-scaled function, which its outputs need not show."""
-        epsilon = self._epsilons[sources]
-        of_inputs = np.abs(now.slope) * self._width[sources] * epsilon**-self._problem.power / 2
-        return 4 * epsilon * (self._magnitudes + of_inputs) / now.width
+    def _inner_rounding(self, sources: Array, estimate: Estimate, generous: bool) -> Array:
+        """The error in a slope from rounding inside the function, which acts like an error in the input.
 
-    def _is_stair(self, sources: Array, last: Estimate, share: float) -> Array:
-        """Where a slightly longer step repeats the change in `last`, as it does on a rounded value."""
-        again = self._estimate(sources, 1.003 * share)
-        return ((again.above == last.above) & (last.above != 0)) | (
-            (again.below == last.below) & (last.below != 0)
-        )
+        The default step gets a `generous` allowance: the function may hold terms as large as the input's
+        scale and as a typical output, even where this input and this output are near zero.
+        """
+        epsilon, size = self._epsilons[sources], np.abs(estimate.slope)
+        if not generous:
+            return 4 * epsilon * np.abs(self._problem.x[sources]) * size / estimate.width
+        change_over_scale = size * self._width[sources] * epsilon**-self._problem.power / 2
+        return 4 * epsilon * (self._magnitudes + change_over_scale) / estimate.width
+
+    def _is_rounded(self, sources: Array, estimate: Estimate, fraction: float) -> Array:
+        """Where a step slightly longer than that of `estimate` changes the output by just the same amount."""
+        again = self._estimate(sources, _SLIGHTLY_LONGER * fraction)
+        same_above = (again.above == estimate.above) & (estimate.above != 0)
+        return same_above | ((again.below == estimate.below) & (estimate.below != 0))
+
+
+class _Pair:
+    """The estimates at two steps in a row, and what they show of the function's shape.
+
+    Attributes:
+        size: The absolute slope at the shorter step.
+        drift: The slope at the shorter step, less that at the longer one. `gap` is its absolute value.
+        tolerance: The relative gap within which two slopes agree.
+        rounding: The gap that rounding alone can cause.
+        error: A bound on the error of the slope, if the search ends here.
+    """
+
+    def __init__(
+        self, longer: Estimate, shorter: Estimate, abs_x: Array, epsilon: Array, inner_rounding: Array
+    ) -> None:
+        self.longer, self.shorter, self.abs_x = longer, shorter, abs_x
+        self.size, self.drift = np.abs(shorter.slope), shorter.slope - longer.slope
+        self.gap, self.slope_change = np.abs(self.drift), np.abs(shorter.slope_change)
+        self.tolerance, self.rounding = step_check.tolerance(epsilon), shorter.rounding + inner_rounding
+        error = 4 * (self.gap + self.rounding) + 0.1 * self.tolerance * self.size + self.slope_change
+        self.error = np.nan_to_num(error)
+
+    def straddles_zero(self) -> Array:
+        """The longer step reaches past zero. A kink or a pole there would distort both estimates alike."""
+        return (self.abs_x > 0) & (self.abs_x < self.longer.width)
+
+    def is_parabola(self) -> Array:
+        """The change of slope shrank as the step did, to within a quarter."""
+        before = self.longer.slope_change
+        return np.abs(_RATIO * self.shorter.slope_change - before) < 0.25 * np.abs(before)
+
+    def straightens(self) -> Array:
+        """The change of slope shrank about as much as the step did, or more."""
+        return _RATIO * self.slope_change <= 1.25 * np.abs(self.longer.slope_change)
+
+    def is_straight(self) -> Array:
+        """The slopes on both sides agree, within the tolerance and rounding."""
+        allowed = 4 * (self.tolerance * self.size + self.shorter.rounding)
+        return self.slope_change <= allowed + np.minimum(2 * self.rounding, _CLOSE * self.size)
+
+    def is_on_kink(self) -> Array:
+        """`x` is exactly on a kink: both steps give the same slope, and its change to within a tenth."""
+        before = np.abs(self.longer.slope_change)
+        same_change = (self.slope_change >= 0.9 * before) & (self.slope_change <= 1.1 * before)
+        same_slope = self.gap <= self.rounding + (self.abs_x == 0) * self.tolerance * self.size
+        return same_change & same_slope & ~self.straddles_zero()
+
+    def is_close(self) -> Array:
+        """The slopes are close, and no large kink lies between the probes."""
+        is_smooth = self.is_parabola() | (self.slope_change <= 5 * _CLOSE * self.size)
+        return (self.gap < _CLOSE * self.size) & is_smooth
 
 
 class _Search:
-    """Decides from a series of estimates, each at a shorter step, where a slope has settled.
+    """Judges each pair of estimates, in the light of the earlier pairs.
 
     Attributes:
-        before: The latest estimate.
-        fallback: The slope to use if shorter steps do no better, or NaN.
-        may_be_stairs: Where the outputs changed on every side of `x`. If they are level at a shorter step,
-            that may come from rounding inside the function.
+        candidate: The slope to use if shorter steps do no better, or NaN.
+        moved_at_first: Where the default step changed the output at every probe. Such an output may stand
+            still at a shorter step only because the function rounds it.
     """
 
-    def __init__(self, first: Estimate, x: Array, epsilon: Array, central: bool) -> None:
-        self.before, self._x, self._epsilon, self._central = first, x, epsilon, central
-        self.fallback = np.full(first.slope.shape, np.nan)
-        self.may_be_stairs = (first.above != 0) & ((first.below != 0) | (not central))
-        self._drift = np.full(first.slope.shape, np.inf)
-        self._steepest = np.zeros(first.slope.shape)
-        self._falls = np.zeros(first.slope.shape, int)
+    def __init__(self, first: Estimate, central: bool) -> None:
+        shape, self._central = first.slope.shape, central
+        self.candidate = np.full(shape, np.nan)
+        self.moved_at_first = (first.above != 0) & ((first.below != 0) | (not central))
+        self._last_drift = np.full(shape, np.inf)
+        self._steepest = np.zeros(shape)  # The largest slope that any probe has shown.
+        self._falls = np.zeros(shape, int)  # How many steps in a row have made the slope smaller.
 
-    def resolves_zero(self, now: Estimate) -> Array:
-        """Where rounding is small beside the slopes seen so far, so that a zero means something."""
-        return (self._steepest == 0) | (now.rounding <= 0.1 * self._steepest)
-
-    def advance(self, now: Estimate, hidden: Array | None) -> tuple[Array, Array, Array]:
-        """Where the slope has settled, its value and its error. `hidden` is given for the second estimate."""
-        before, x = self.before, self._x
-        changes = np.fmax(np.abs(before.above), np.abs(before.below))
-        self._steepest = np.fmax(self._steepest, np.where(np.isfinite(changes), changes / before.width, 0.0))
-        size, gap, turn = np.abs(now.slope), np.abs(now.slope - before.slope), np.abs(now.turn)
-        tolerance = step_check.tolerance(self._epsilon)
-        rounding = now.rounding + (4 * self._epsilon * x * size / now.width if hidden is None else hidden)
-        spans_zero = (x > 0) & (x < before.width)
-
-        # The turn falls with the step where the function is smooth, and stays the same across a kink.
-        regular = np.abs(_RATIO * now.turn - before.turn) < 0.25 * np.abs(before.turn)
-        falling = _RATIO * turn <= 1.25 * np.abs(before.turn)
-        straight = turn <= 4 * (tolerance * size + now.rounding) + np.minimum(2 * rounding, _LOOSE * size)
-        # Exactly on a kink, every step gives the mean of the two slopes.
-        on_kink = (turn <= 1.1 * np.abs(before.turn)) & (gap <= rounding + (x == 0) * tolerance * size)
-        on_kink &= ~spans_zero & (turn >= 0.9 * np.abs(before.turn))
-        loose = (gap < _LOOSE * size) & (regular | (turn <= 5 * _LOOSE * size))
-        if hidden is not None:  # The default step stands unless the estimates show that it is wrong.
-            agrees = gap <= tolerance * (size + step_check.leeway(x) * turn) + rounding
-            settled = agrees & (falling | straight | on_kink | (turn <= 4 * rounding))
-            values = before.slope
+    def judge(self, pair: _Pair, is_first: bool) -> tuple[Array, Array]:
+        """Where the slope has settled, and its value there."""
+        longer, shorter = pair.longer, pair.shorter
+        changes = np.fmax(np.abs(longer.above), np.abs(longer.below))
+        self._steepest = np.fmax(self._steepest, np.where(np.isfinite(changes), changes / longer.width, 0.0))
+        if is_first:
+            settled, is_close, slopes = self._default_step_holds(pair), pair.is_close(), longer.slope
         else:
-            # Estimates can agree by chance: in noise, and without a turn to check, on two sides of a crest.
-            credible = (size > 0) & (before.rounding <= 4 * _LOOSE * size)
-            credible &= self._central | (np.abs(self._drift) <= 5 * _LOOSE * size)
-            agrees = gap <= tolerance * size + np.minimum(rounding, 2 * _LOOSE * size)
-            settled, loose = agrees & credible & (regular | straight | on_kink), loose & credible
-            zero = (size <= now.rounding) & (gap <= 2 * now.rounding) & (falling | on_kink)
-            settled |= zero & (turn > 0) & self.resolves_zero(now)
-            values = np.where(gap <= now.rounding, before.slope, now.slope)
+            credible = self._is_credible(pair)
+            settled = (credible & self._agrees(pair)) | self._is_zero(pair)
+            is_close = credible & pair.is_close()
+            # Where only rounding parts them, the longer step has less of it.
+            slopes = np.where(pair.gap <= shorter.rounding, longer.slope, shorter.slope)
 
-        shrinkage = now.slope / before.slope
-        self._falls = np.where((shrinkage > _RATIO**-7) & (shrinkage < 0.9), self._falls + 1, 0)
-        # A feature within the step makes the drift grow in proportion as the step shrinks; noise does not.
-        drift = now.slope - before.slope
-        feature = np.abs(drift - _RATIO * self._drift) < 0.05 * gap
-        noisy = np.isfinite(self.fallback) & ~(gap < np.abs(self._drift)) & ~feature
-        values = np.where(noisy, self.fallback, values)
+        # Estimates move apart for two reasons. With a jump between the probes, the drift grows by just the
+        # ratio of the steps, and a shorter step will get clear of it. With noise, shorter steps do worse.
+        has_jump = np.abs(pair.drift - _RATIO * self._last_drift) < 0.05 * pair.gap
+        converges = pair.gap < np.abs(self._last_drift)
+        is_noisy = np.isfinite(self.candidate) & ~converges & ~has_jump
+        slopes = np.where(is_noisy, self.candidate, slopes)
 
-        self.fallback = np.where(loose & ~feature, now.slope if hidden is None else before.slope, np.nan)
-        self.fallback[(self._falls >= _VANISHING_STEPS) & ~spans_zero] = 0.0
-        self.before, self._drift = now, drift
-        error = 4 * (gap + rounding) + 0.1 * tolerance * size + turn
-        return (settled | noisy) & np.isfinite(values), values, np.nan_to_num(error)
+        self.candidate = np.where(is_close & ~has_jump, longer.slope if is_first else shorter.slope, np.nan)
+        self.candidate[self._keeps_falling(pair)] = 0.0
+        self._last_drift = pair.drift
+        return (settled | is_noisy) & np.isfinite(slopes), slopes
+
+    def can_see_zero(self, estimate: Estimate) -> Array:
+        """Where rounding is small beside the slopes seen so far, so that a slope of zero means something."""
+        return (self._steepest == 0) | (estimate.rounding <= 0.1 * self._steepest)
+
+    def _default_step_holds(self, pair: _Pair) -> Array:
+        """The test of the first pair. It is lenient: the default step stands unless it is shown wrong."""
+        scale = pair.size + step_check.leeway(pair.abs_x) * pair.slope_change
+        agrees = pair.gap <= pair.tolerance * scale + pair.rounding
+        only_rounding = pair.slope_change <= 4 * pair.rounding
+        return agrees & (pair.straightens() | pair.is_straight() | pair.is_on_kink() | only_rounding)
+
+    def _agrees(self, pair: _Pair) -> Array:
+        """The test of later pairs, in which rounding excuses only a small gap."""
+        allowed = pair.tolerance * pair.size + np.minimum(pair.rounding, 2 * _CLOSE * pair.size)
+        return (pair.gap <= allowed) & (pair.is_parabola() | pair.is_straight() | pair.is_on_kink())
+
+    def _is_credible(self, pair: _Pair) -> Array:
+        """Where an agreement would not be chance: the slope stands well above rounding.
+
+        Forward differences show no change of slope, and two of them may agree across a crest. So for them
+        the pair before must have been fairly close too.
+        """
+        above_rounding = (pair.size > 0) & (pair.longer.rounding <= 4 * _CLOSE * pair.size)
+        return above_rounding & (self._central | (np.abs(self._last_drift) <= 5 * _CLOSE * pair.size))
+
+    def _is_zero(self, pair: _Pair) -> Array:
+        """Where `x` is a minimum or a maximum: the output moves, but equally on both sides."""
+        rounding = pair.shorter.rounding
+        no_slope = (pair.size <= rounding) & (pair.gap <= 2 * rounding) & self.can_see_zero(pair.shorter)
+        return no_slope & (pair.slope_change > 0) & (pair.straightens() | pair.is_on_kink())
+
+    def _keeps_falling(self, pair: _Pair) -> Array:
+        """Count the steps in which the slope fell like a power of the step, up to the seventh."""
+        factor = pair.shorter.slope / pair.longer.slope
+        self._falls = np.where((factor > _RATIO**-7) & (factor < 0.9), self._falls + 1, 0)
+        return (self._falls >= _FALLS_TO_ZERO) & ~pair.straddles_zero()

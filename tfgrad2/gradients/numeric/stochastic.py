@@ -24,8 +24,7 @@ from tfgrad2.gradients.numeric.options import (
     is_integer,
     parse,
 )
-from tfgrad2.gradients.numeric.problem import Problem
-from tfgrad2.gradients.numeric.units import fit_small_inputs, with_output_precision
+from tfgrad2.gradients.numeric.problem import Problem, fit_small_inputs, with_output_precision
 from tfgrad2.op import Op
 
 # Shared by all streams, since a lock of its own would keep a gradient from pickling.
