@@ -15,11 +15,13 @@ from tests.test_docs import BLOCK
 from tfgrad2.overrides._tf.op_tables import unregister_gradient
 
 GUIDE = ROOT / "migration_guide"
-MODE_OF_ROW = {
-    "TF1 graph": "graph",
-    "eager tape": "eager",
-    "tape inside `tf.function`": "tape_in_function",
-    "tape over `tf.function`": "tape_over_function",
+MODES_OF_ROW = {
+    "TF1 graph, tape over `tf.function`": ["graph", "tape_over_function"],
+    "other tapes": ["eager", "tape_in_function"],
+    "eager tape": ["eager"],
+    "tape inside `tf.function`": ["tape_in_function"],
+    "any graph": ["graph", "tape_in_function", "tape_over_function"],
+    "every mode": ["graph", "eager", "tape_in_function", "tape_over_function"],
 }
 TABLE = re.compile(r"^\| `(.+)\((.*)\)` \| value \|.*\n\|[-|]+\n((?:\|.*\n)+)", re.MULTILINE)
 
@@ -66,9 +68,8 @@ def read(name):
 
 def _table(callee, arguments, body):
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in body.splitlines()]
-    return Table(
-        callee, ast.literal_eval(f"({arguments},)"), {MODE_OF_ROW[row]: cells for row, *cells in rows}
-    )
+    by_mode = {mode: cells for row, *cells in rows for mode in MODES_OF_ROW[row]}
+    return Table(callee, ast.literal_eval(f"({arguments},)"), by_mode)
 
 
 def unregister(codes):

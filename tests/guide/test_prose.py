@@ -21,6 +21,12 @@ def test_check_modes_fails_on_an_override_that_a_tape_ignores():
         check_modes(names["quantize"], [0.3, 1.6])
 
 
+def test_the_stop_gradient_trick_rounds_a_large_value_away():
+    x = np.float32([1e8])
+    assert run(lambda x: x + tf.stop_gradient(tf.sign(x) - x), x, mode="eager")[0] == 0
+    assert run(tfgrad2.straight_through(tf.sign), x, mode="eager")[0] == 1
+
+
 def test_a_fixed_name_fails_at_the_second_step():
     with running(*read("registration").before) as names:
         names["model"](tf.constant(1.0))

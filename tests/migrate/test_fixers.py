@@ -51,5 +51,5 @@ def test_every_code_has_a_case_and_an_entry_in_the_guide():
     )
     codes = set(re.findall(r"TG\d{3}", sources))
     guide = (ROOT / "migration_guide" / "codes.md").read_text("utf-8")
-    assert set(re.findall(r"^## (TG\d{3})", guide, re.MULTILINE)) == codes
+    assert set(re.findall(r"^#+ (TG\d{3})", guide, re.MULTILINE)) == codes
     assert set(re.findall(r"TG\d{3}", "".join(case[1] for case in CASES))) == codes - {"TG000"}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.migrate.samples import AFTER, BEFORE
-from tests.migrate.test_command_line import steps, write
+from tests.migrate.test_command_line import SWAP, steps, write
 from tests.migrate.test_files import FORMS
 from tests.migrate.test_notebooks import PATH, notebook, sources
 
@@ -60,7 +60,7 @@ def test_check_lists_the_names_that_are_gone_before_and_after_the_port(command):
         assert second.startswith("b.py:3:9: TG014 tf.estimator is gone")
         ported = command("migrate", "--write", "--tf1", ".")
         assert result.status == ported.status == 1
-        assert steps(ported)[0].startswith("  1. Edit the 2 places marked TG014")
+        assert steps(ported)[0].startswith("  1. Edit a.py, b.py by hand, at TG014 above")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +103,13 @@ def test_without_the_flag_migrate_names_it_where_the_code_needs_it(command, text
     write("a.py", text)
     expected = f"  1. The code uses {named}. To run it on TF2 as it is, add --tf1"
     assert [step[: len(expected)] for step in steps(command("migrate", "."))] == ([expected] if named else [])
+
+
+def test_what_only_a_tape_meets_is_said_to_be_able_to_wait(command):
+    write("a.py", SWAP)
+    assert steps(command("migrate", "--tf1", "."))[0].startswith(
+        "  1. Leave TG006 until you replace sessions"
+    )
 
 
 def test_the_next_steps_name_the_extra_and_a_strict_proof(command):

@@ -13,7 +13,9 @@ from tfgrad2.cli.terminal import emit, say
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    parser = sources.add_parser(commands, "check", "Report the custom gradients that go wrong under TF2")
+    parser = sources.add_parser(
+        commands, "check", "List the TF1 custom gradients that go wrong under TF2, with file and line"
+    )
     parser.add_argument(
         "--format",
         choices=list(report.FORMATS),
@@ -21,7 +23,9 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         help="print lines of text (the default), a JSON list, or annotations for GitHub Actions",
     )
     parser.add_argument(
-        "--tf1", action="store_true", help="also list the TF1 names that tfgrad2.tf1 does not have on TF2"
+        "--tf1",
+        action="store_true",
+        help="also list the TF1 names and the old Keras code that tfgrad2.tf1 cannot run on TF2",
     )
     return parser
 

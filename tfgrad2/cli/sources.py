@@ -16,7 +16,10 @@ from tfgrad2.cli.porting import files, report
 from tfgrad2.cli.porting.outcome import Examiner, Outcome, save
 from tfgrad2.cli.terminal import say
 
-_STATUS = "Exit status: 0 clean, 1 findings, 2 a file could not be read."
+_EPILOG = (
+    "It imports no TensorFlow and runs none of the code. "
+    "Exit status: 0 clean, 1 findings are left, 2 a file could not be read, parsed or written."
+)
 _FILES_PER_WORKER = 8
 _MAX_WORKERS = 8  # Each imports LibCST, which takes as long as a few files.
 
@@ -24,8 +27,14 @@ _examiner: Examiner
 
 
 def add_parser(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
-    parser = commands.add_parser(name, help=purpose, description=f"{purpose}.", epilog=_STATUS)
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a script, notebook or folder")
+    parser = commands.add_parser(name, help=purpose, description=f"{purpose}.", epilog=_EPILOG)
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="a script, a notebook, or a folder to search for .py and .ipynb files",
+    )
     parser.add_argument(
         "--exclude",
         action="append",

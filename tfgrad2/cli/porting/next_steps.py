@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Sequence
 
 from tfgrad2.cli.porting import files
+from tfgrad2.cli.porting.findings import Status
 from tfgrad2.cli.porting.outcome import Outcome
 from tfgrad2.cli.terminal import counted
 
 _REQUIREMENTS = ("requirements*", "setup.py", "setup.cfg", "pyproject.toml", "environment.y*ml", "Pipfile")
 _WITHOUT_A_GRADIENT = {"TG003", "TG015"}
 _FAIL_ON_TF2 = ("TG014", "TG016")
+_MAX_LISTED = 5
 
 
 def describe(paths: Sequence[Path], outcomes: Sequence[Outcome], written: bool, tf1: bool) -> list[str]:
@@ -26,12 +28,8 @@ def describe(paths: Sequence[Path], outcomes: Sequence[Outcome], written: bool, 
         steps.append(
             "Before you add --write, run the old program on TF 1.15: tfgrad2 record truth.npz SCRIPT"
         )
-    broken = sum(finding.code in _FAIL_ON_TF2 for outcome in outcomes for finding in outcome.findings)
-    if broken:
-        places = counted(broken, "place")
-        steps.append(
-            f"Edit the {places} marked {' or '.join(_FAIL_ON_TF2)} above, which TF2 cannot run as TF1 did."
-        )
+    if tf1:
+        steps += _edits_by_hand(outcomes)
     graph_api = sorted({f"tf.{name}" for outcome in outcomes for name in outcome.graph_api})
     if graph_api:
         steps.append(
@@ -47,6 +45,22 @@ def describe(paths: Sequence[Path], outcomes: Sequence[Outcome], written: bool, 
         steps.append(f"Prove the port: tfgrad2 compare {'--strict ' if tf1 else ''}truth.npz SCRIPT")
         steps[-1] += " (`tfgrad2 record` makes truth.npz from the old program)" if written else ""
     return ["Next steps:", *(f"  {number}. {step}" for number, step in enumerate(steps, 1))] if steps else []
+
+
+def _edits_by_hand(outcomes: Sequence[Outcome]) -> list[str]:
+    """Tell the findings that keep the code from running on TF2 from those that only a tape meets."""
+    left = [(o.path, f) for o in outcomes for f in o.findings if f.status is Status.MANUAL]
+    urgent = [(path, finding) for path, finding in left if finding.code in _FAIL_ON_TF2]
+    steps = []
+    if urgent:
+        codes = " and ".join(sorted({finding.code for _, finding in urgent}))
+        paths = list(dict.fromkeys(path.as_posix() for path, _ in urgent))
+        where = ", ".join(paths) if len(paths) <= _MAX_LISTED else counted(len(paths), "file")
+        steps.append(f"Edit {where} by hand, at {codes} above: TF2 cannot run that code as TF1 did.")
+    later = sorted({finding.code for _, finding in left}.difference(_FAIL_ON_TF2))
+    if later:
+        steps.append(f"Leave {', '.join(later)} until you replace sessions with tapes.")
+    return steps
 
 
 def _upgrade_command(paths: Sequence[Path], old: Sequence[Path]) -> str:
