@@ -76,8 +76,40 @@ def rosenbrock(x):
     return np.sum(100 * (x[..., 1:] - x[..., :-1] ** 2) ** 2 + (1 - x[..., :-1]) ** 2, axis=-1)
 
 
+def report_unwatched(rounds):
+    """One parameter beside 500 constant values. A tape that watches the data too shows what is saved."""
+    calls = []
+
+    def misfit(data, rate):
+        calls.append(None)
+        return np.sum((np.exp(-rate * data) - 0.5) ** 2)
+
+    data, rate = tf.constant(np.linspace(0, 1, 500)), tf.Variable(0.7, dtype=tf.float64)
+
+    def case(watched, **options):
+        op = tfgrad2.with_gradient(misfit, tfgrad2.finite_difference(**options), shape=())
+
+        def gradient():
+            with tf.GradientTape() as tape:
+                tape.watch(watched)
+                y = op(data, rate)
+            return tape.gradient(y, rate).numpy()
+
+        return gradient
+
+    cases = {"wrt=[1]": case([], wrt=[1]), "data not watched": case([]), "data watched": case([data])}
+    seconds = compare(cases, rounds)
+    print(f"\nOne parameter and 500 data\n{'':28}{'ms':>9}{'time / wrt=[1]':>21}{'calls of fwd':>18}")
+    for name, gradient in cases.items():
+        np.testing.assert_allclose(gradient(), cases["wrt=[1]"](), rtol=1e-6)
+        calls.clear()
+        gradient()
+        print(f"{name:28}{1e3 * seconds[name]:9.1f}{seconds[name] / seconds['wrt=[1]']:21.2f}{len(calls):18}")
+
+
 def main():
     tf.compat.v1.enable_eager_execution()
+    report_unwatched(rounds=15)
     x = np.linspace(0.1, 0.9, 32)
     with loky.ProcessPoolExecutor(2) as pool:
         variants = {"two processes": {"executor": pool}}

@@ -1,5 +1,6 @@
 """The arithmetic of `finite_difference`, which no TensorFlow version can change."""
 
+import dataclasses
 import functools
 import tracemalloc
 
@@ -8,7 +9,7 @@ import pytest
 import scipy.signal
 import scipy.special
 
-from tests.numeric.direct import Counted, backward, calls
+from tests.numeric.direct import Counted, backward, call, calls
 from tests.support import assert_close, raises
 from tfgrad2 import ContractError, finite_difference, spsa
 
@@ -122,6 +123,43 @@ def test_memory_is_far_below_that_of_the_jacobian(grad):
     finally:
         tracemalloc.stop()
     assert peak < 8 * x.size**2 / 6
+
+
+def needing(needs, fwd, *inputs):
+    return dataclasses.replace(call(fwd, *inputs), needs_gradient=needs)
+
+
+@ways
+@pytest.mark.parametrize("method", ["central", "forward", "complex"])
+def test_an_input_that_is_not_needed_costs_what_one_outside_wrt_does(way, method):
+    fwd, data = Counted(lambda data, p: data["x"] * p**2), {"x": 1e-9 * X}
+    op = needing(({"x": False}, True), fwd, data, 3.0)
+    ddata, dp = finite_difference(method=method, **way)(op, np.ones(5))
+    assert ddata == {"x": None}
+    assert_close(dp, 6e-9 * X.sum())
+    assert fwd.calls == calls(finite_difference(method=method, wrt=1, **way), fwd.fwd, data, 3.0)
+
+
+def test_an_input_that_is_not_needed_is_still_complex_in_a_complex_step():
+    def fwd(data, p):
+        y = np.empty_like(data)
+        y[:] = data * p
+        return y
+
+    op = needing((False, True), fwd, X, 3.0)
+    assert_close(finite_difference((0.1, 1e-30), method="complex")(op, np.ones(5))[1], X.sum())
+
+
+def test_a_claim_is_verified_again_when_another_input_is_needed():
+    grad, fwd = finite_difference(elementwise=True), lambda x, w: x * np.cumsum(w)
+    assert_close(grad(needing((True, False), fwd, X, X), np.ones(5))[0], np.cumsum(X))
+    with raises(ContractError, "Drop elementwise=True"):
+        grad(needing((False, True), fwd, X, X), np.ones(5))
+
+
+def test_spsa_gives_the_same_numbers_whatever_is_needed():
+    found = [spsa(seed=0)(needing((True, need), np.dot, X, X), np.ones(()))[0] for need in (True, False)]
+    assert found[0].tolist() == found[1].tolist()
 
 
 def test_steps_per_argument_and_per_element():

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tests.numeric.boxes import mix
 from tests.numeric.derivatives import jacobian, needs_forward_mode, tangent
 from tests.numeric.direct import Counted
-from tests.support import assert_close, raises
+from tests.support import TF, assert_close, raises
 from tfgrad2 import ContractError, StepWarning, finite_difference, spsa, tf_fn, with_gradient
 from tfgrad2.testing import check_gradient, check_modes, run
 
@@ -47,6 +47,44 @@ def test_calls(mode, grad, probes):
     fwd = Counted(np.square)
     run(with_gradient(fwd, grad, name="square"), X, mode=mode)
     assert fwd.calls == 1 + probes
+
+
+def fit_line():
+    """The op, its counted `fwd`, and 200 constant values."""
+    fwd = Counted(lambda data, slope: data * slope**2)
+    data = np.linspace(1, 2, 200, dtype=np.float32).reshape(4, 50)
+    return with_gradient(fwd, finite_difference(), name="line"), fwd, data
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
+def test_data_that_the_tape_does_not_watch_costs_no_calls(wrap):
+    (op, fwd, data), slope = fit_line(), tf.Variable(3.0)
+
+    def gradient(data):
+        with tf.GradientTape() as tape:
+            y = op(data, slope)
+        return tape.gradient(y, slope)
+
+    assert_close(wrap(gradient)(tf.constant(data)), 6 * data.sum(), rtol=1e-4)
+    assert fwd.calls == 1 + 2 + 7
+
+
+@pytest.mark.skipif(TF < (2, 2), reason="before 2.2, fit() uses tf.gradients, which asks for every input")
+def test_nor_does_it_under_fit():
+    op, fwd, data = fit_line()
+
+    class Line(tf.keras.layers.Layer):
+        def build(self, shape):
+            self.slope = self.add_weight(name="slope", shape=(), initializer="ones")
+
+        def call(self, data):
+            return op(data, self.slope)
+
+    model = tf.keras.Sequential([tf.keras.Input((50,)), Line()])
+    model.compile(tf.keras.optimizers.SGD(0.1), lambda _, y: tf.reduce_mean(y))
+    model.fit(data, data, verbose=0)
+    assert_close(model.get_weights()[0], 1 - 0.1 * 2 * data.mean(), rtol=1e-4)
+    assert fwd.calls == 1 + 2 + 7
 
 
 def test_nested_inputs_several_outputs_keywords_and_wrt(mode):

@@ -126,6 +126,73 @@ def test_rounding_that_swamps_the_gradient_warns(f, x, expected):
     )
 
 
+def as_text(form):
+    return np.vectorize(lambda value: float(form % value), otypes=[float])
+
+
+ROUNDED_AWAY = {
+    "output as text": lambda x: as_text("%g")(300 + np.sin(x)),
+    "input as text": lambda x: np.sin(as_text("%.4f")(x)),
+    "input as float16": lambda x: np.float64(np.float16(x)) ** 2,
+    "fails further away": lambda x: np.round(x, 3) if np.abs(x - [0.5, 1.2]).max() < 0.015 else 1 / 0,
+}
+
+
+@ways
+@pytest.mark.parametrize("method", ["central", "forward"])
+@pytest.mark.parametrize("case", ROUNDED_AWAY)
+def test_a_step_that_is_lost_in_rounding_warns(way, method, case):
+    with pytest.warns(StepWarning, match=r"box: the step is lost in rounding.* inputs\[0\] is zero.*step="):
+        (dx,) = backward(finite_difference(method=method, **way), ROUNDED_AWAY[case], np.array([0.5, 1.2]))
+    assert dx.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("size", [1, 2, 10, 100])
+@pytest.mark.parametrize("seed", range(5))
+def test_so_it_does_for_a_sum_wherever_the_roundings_lie(size, seed):
+    x = np.random.RandomState(seed).uniform(0.2, 1.2, size)
+    with pytest.warns(StepWarning):
+        backward(finite_difference(), lambda x: np.sum(np.sin(np.round(x, 4))), x)
+
+
+def test_so_it_does_for_one_argument_of_two_and_for_tangents_and_complex_steps():
+    with pytest.warns(StepWarning, match=r"gradient of inputs\[1\] is zero"):
+        dx, _ = backward(finite_difference(), lambda x, rate: x * np.round(rate, 3), X, 0.5)
+    assert_close(dx, [0.5] * 3)
+    with pytest.warns(StepWarning, match="lost in rounding"):
+        finite_difference().jvp(call(lambda x: np.round(x, 3), X), np.ones(3))
+    with pytest.warns(StepWarning, match="lost in rounding"):
+        backward(finite_difference(method="complex"), lambda x: np.round(x, 3), X)
+
+
+def test_a_step_that_spans_the_roundings_is_the_cure():
+    assert_close(backward(finite_difference(0.05), ROUNDED_AWAY["input as text"], X)[0], np.cos(X), rtol=1e-3)
+    assert calls(finite_difference(1e-6), ROUNDED_AWAY["input as text"], X) == 2 * 3
+
+
+@pytest.mark.parametrize("outside", [np.nan, np.inf, None], ids=["nan", "inf", "raises"])
+def test_a_flat_function_pays_two_more_calls_which_may_fail(outside):
+    def fwd(x):
+        return 1.0 if np.abs(x - X).max() < 1e-3 else outside * (x[0] - X[0])
+
+    assert backward(finite_difference(), fwd, X)[0].tolist() == [0, 0, 0]
+    assert calls(finite_difference(), fwd, X) == 2 * 3 + 7 + (1 if outside is None else 2)
+
+
+@methods
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize(
+    "f", [np.sin, np.zeros_like, lambda x: np.round(x, 3)], ids=["sin", "flat", "rounded"]
+)
+def test_no_probe_goes_further_than_half_the_scale(method, dtype, f):
+    x, seen = np.array([0.3, -1.7, 40.0], dtype), []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        backward(finite_difference(method=method), lambda x: seen.append(x.real) or f(x), x)
+    assert (np.abs(seen - x) <= 0.5 * np.maximum(np.abs(x), 1)).all()
+    assert method != "forward" or (seen >= x).all()
+
+
 def test_an_unused_output_neither_costs_nor_warns():
     fwd, x = Counted(lambda x: (np.sin(x), np.floor(x))), np.array([1.0, 2.5])
     assert_close(finite_difference()(call(fwd, x), np.ones(2), np.zeros(2))[0], np.cos(x))

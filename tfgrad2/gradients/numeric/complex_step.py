@@ -10,7 +10,7 @@ from typing import Any, Iterator
 import numpy as np
 
 from tfgrad2.errors import ContractError, Error
-from tfgrad2.gradients.numeric import dispatch, step_check
+from tfgrad2.gradients.numeric import dispatch, lost_step, step_check
 from tfgrad2.gradients.numeric.jacobian import Result, Sweep
 from tfgrad2.gradients.numeric.layout import Array
 from tfgrad2.gradients.numeric.moves import Moves
@@ -42,7 +42,7 @@ def estimate(sweep: Sweep, options: Options, given: list[Any]) -> Result:
         agrees = _agrees_along_directions(sweep.moves, sweep.value)
     if not agrees:  # The real steps may be at fault, so refine them.
         sweep.total(_verified, options)
-    return Result(*sweep.total(_blocks, options, steps))
+    return sweep.result(*sweep.total(_blocks, options, steps))
 
 
 def _tiny_steps(problem: Problem) -> Array:
@@ -64,7 +64,9 @@ def _slopes(moves: Moves, sources: Array, steps: Array) -> Array:
 
 def _blocks(sweep: Sweep, steps: Array, pieces: range) -> Iterator[dispatch.Part]:
     for count, sources in sweep.moves.blocks(pieces, sweep.gather):
-        yield dispatch.Part(count, [sweep.use(sources, _slopes(sweep.moves, sources, steps))])
+        slopes = _slopes(sweep.moves, sources, steps)
+        effects = lost_step.effects(sweep.moves, sources, slopes != 0)
+        yield dispatch.Part(count, [sweep.use(sources, slopes), effects])
 
 
 def _agrees_along_directions(moves: Moves, value: Array) -> bool:

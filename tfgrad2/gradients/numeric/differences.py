@@ -46,7 +46,8 @@ def finite_difference(
 ) -> Callable[..., tuple[Any, ...]]:
     """A `grad` for `with_gradient` that moves each input element in turn and reruns `fwd`.
 
-    It also serves forward mode, and the rows of a `tape.jacobian` share its probes.
+    It also serves forward mode, and the rows of a `tape.jacobian` share its probes. An input that the tape
+    does not watch costs no calls.
 
     >>> cube = tfgrad2.with_gradient(lambda x: x**3, tfgrad2.finite_difference())
     >>> _, (dx,) = tfgrad2.testing.run(cube, np.array([1.0, 2.0]), mode="graph")
@@ -67,8 +68,16 @@ def finite_difference(
         vectorized: `fwd` accepts one more leading dimension on all its inputs and keeps it on its outputs,
             so that probes go in stacks. The first backward pass verifies this.
         probe_dtype: The dtype in which probes pass floating inputs to `fwd`; their own by default.
-        executor: Runs the probes, in chunks. The gradient is the same to the last bit.
-        progress: Show a progress bar during each backward pass.
+        executor: A `concurrent.futures.Executor` for the probes. The gradient is the same to the last bit.
+        progress: Show a progress bar during each backward pass. It needs `tqdm`.
+
+    Returns:
+        A `grad` to pass to `with_gradient`.
+
+    Raises:
+        ContractError: An option is not valid. In a backward pass: a probe gives a value that is not finite
+            or has another shape, or `fwd` is not what `elementwise=`, `vectorized=` or `method=` says.
+        ImportError: `progress=True`, and `tqdm` is not installed.
     """
     if method not in ("central", "forward", "complex"):
         raise ContractError(
@@ -96,7 +105,7 @@ class _FiniteDifference(NumericGradient):
         return functools.partial(self._gradients, {})
 
     def jvp(self, op: Op, *tangents: Any) -> tuple[Any, ...]:
-        problem = self._problem(op)
+        problem = self._problem(op, structure.map_leaves(lambda t: t is not None and bool(t.any()), tangents))
         tangent = problem.read_tangent(tangents)
         if not problem.outputs.size or not tangent.any():
             return structure.map_leaves(lambda _: None, op.outputs)
@@ -104,8 +113,8 @@ class _FiniteDifference(NumericGradient):
         return problem.tangents(op, self._estimate(op, self._moves(problem, tangent != 0), use, True))
 
     def _gradients(self, shared: dict[Any, Any] | None, op: Op, *dys: Any) -> tuple[Any, ...]:
-        """`shared` holds the blocks of the Jacobian, by the outputs that they were checked for."""
-        problem = self._problem(op)
+        """For the rows of one Jacobian, `shared` keeps its blocks, keyed by the outputs checked so far."""
+        problem = self._problem(op, op.needs_gradient)
         dy, size = problem.read_cotangent(dys), problem.inputs.size
         if not size or not dy.any():
             return problem.gradients(np.zeros(size))
@@ -120,13 +129,12 @@ class _FiniteDifference(NumericGradient):
             shared[used] = blocks if self.elementwise else [tuple(map(np.concatenate, zip(*blocks)))]
         return problem.gradients(_total(use, shared[used]))
 
-    def _problem(self, op: Op) -> Problem:
+    def _problem(self, op: Op, needed: Any) -> Problem:
         if self.method != "complex":
-            return Problem(op, self.options, central=self.method == "central")
+            return Problem(op, self.options, self.method == "central", needed)
         # This is the problem of the real steps that verify the complex ones.
-        problem = Problem(
-            op, replace(self.options, step=None, probe_dtype=np.dtype(np.float64)), central=True
-        )
+        options = replace(self.options, step=None, probe_dtype=np.dtype(np.float64))
+        problem = Problem(op, options, central=True, needed=needed)
         complex_step.check_real(problem)
         return problem
 
@@ -143,7 +151,7 @@ class _FiniteDifference(NumericGradient):
         return total
 
     def _sweep(self, op: Op, moves: Moves, use: jacobian.Use, wanted: Array) -> jacobian.Result:
-        problem, case = moves.problem, _case(op)
+        problem, case = moves.problem, _case(op, moves.problem)
         rank = self.verified.get(case)
         verify = (self.elementwise or self.vectorized) and rank is None
         if problem.adjustable().any():
@@ -152,12 +160,13 @@ class _FiniteDifference(NumericGradient):
             value = problem.value(op) if verify or not problem.central else None
         if isinstance(moves, Stacks):
             problem.padded_rank = verified_rank(problem, value) if rank is None else rank
-        keeps = verify and self.elementwise
+        keeps = verify and self.elementwise  # The verification needs the blocks themselves.
         sweep = jacobian.Sweep(
             moves, value, jacobian.keep if keeps else use, wanted, not self.options.progress
         )
         if self.method == "complex":
-            result = complex_step.estimate(sweep, self.options, Problem(op, self.options, True).steps)
+            steps = self.options.steps(op)
+            result = complex_step.estimate(sweep, self.options, [steps[i] for i in problem.positions])
         else:
             result = jacobian.estimate(sweep, self.options)
         if keeps:
@@ -185,8 +194,9 @@ def _total(use: jacobian.Use, blocks: list[tuple[Array, Array]]) -> Any:
     return functools.reduce(operator.iadd, (use(*block) for block in blocks))
 
 
-def _case(op: Op) -> tuple[Any, ...]:
-    """The key under which a claim counts as verified: the function, its switches and the input shapes."""
+def _case(op: Op, problem: Problem) -> tuple[Any, ...]:
+    """The key under which a claim counts as verified: the function, its switches and its inputs."""
     code = getattr(getattr(op.forward, "function", None), "__code__", None)
     switches = [item for item in op.kwargs.items() if isinstance(item[1], (str, int))]
-    return (op.name, id(code), *switches, *(x.shape for x in structure.flatten(op.inputs)))
+    shapes = [x.shape for x in structure.flatten(op.inputs)]
+    return (op.name, id(code), *switches, *shapes, *(slot.name for slot in problem.inputs.slots))

@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 
-from tfgrad2.gradients.numeric import dispatch, step_check
+from tfgrad2.gradients.numeric import dispatch, lost_step, step_check
 from tfgrad2.gradients.numeric.layout import Array
 from tfgrad2.gradients.numeric.moves import Moves
 from tfgrad2.gradients.numeric.options import Options
@@ -50,7 +50,14 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """One pass over all blocks. `value` holds the outputs at `x`, and `wanted` those to warn about."""
+    """One pass over all blocks of the Jacobian.
+
+    Attributes:
+        value: The outputs at `x`.
+        use: What to make of each block.
+        wanted: The outputs to warn about.
+        gather: Whether a block may hold several pieces of work. A progress bar wants them one by one.
+    """
 
     moves: Moves
     value: Array
@@ -62,9 +69,13 @@ class Sweep:
         bound = functools.partial(task, self, *args)
         return dispatch.total(bound, self.moves.pieces, self.moves.problem.name, options)
 
+    def result(self, total: Any, effects: Array) -> Result:
+        """`total`, with a warning if an input had no effect because its step was lost in rounding."""
+        return Result(total, lost_step.complaint(self.moves, self.value, effects, self.wanted))
+
 
 def estimate(sweep: Sweep, options: Options) -> Result:
-    """Use the first step where a check confirms it, and refine it if not."""
+    """Use a given step as it is. Use the default step if a check confirms it, and refine it if not."""
     problem = sweep.moves.problem
     if not problem.adjustable()[sweep.moves.places].any():
         return Result(*sweep.total(_differences, options, None))
@@ -74,10 +85,10 @@ def estimate(sweep: Sweep, options: Options) -> Result:
             result = _checked(sweep, options)
     if result is not None:
         return result
-    total, count, doubts = sweep.total(_refined, options)
+    total, effects, count, doubts = sweep.total(_refined, options)
     if not count:
-        return Result(total)
-    others = f" So it is for {count - 1} more entries of the Jacobian." if count > 1 else ""
+        return sweep.result(total, effects)
+    others = f" Nor do {count - 1} more entries of the Jacobian." if count > 1 else ""
     return Result(
         total,
         f"{doubts[0]}{others} The gradient uses the first estimate. If fwd is noisy, or has jumps that a "
@@ -86,16 +97,20 @@ def estimate(sweep: Sweep, options: Options) -> Result:
 
 
 def _checked(sweep: Sweep, options: Options) -> Result | None:
+    """The result at the default step, or None if that step fails its check."""
     check = step_check.StepCheck(sweep.moves, sweep.value)
     if not check.is_promising():
         return None
-    total, raw = sweep.total(_differences, options, check.shifts)
+    total, effects, raw = sweep.total(_differences, options, check.shifts)
     sums = step_check.Sums.of(raw)
-    return Result(total, check.rounding_complaint(sums, sweep.value)) if check.confirms(sums) else None
+    if not check.confirms(sums):
+        return None
+    complaint = check.rounding_complaint(sums, sweep.value)
+    return sweep.result(total, effects) if complaint is None else Result(total, complaint)
 
 
 def _differences(sweep: Sweep, shifts: Array | None, pieces: range) -> Iterator[dispatch.Part]:
-    """Blocks at the first step. With `shifts`, each comes with its sums for the check."""
+    """Blocks at the given or default step. With the `shifts` of a check, each comes with what that needs."""
     moves, value, checked = sweep.moves, sweep.value, shifts is not None
     lower, upper, width = moves.problem.bounds()
 
@@ -112,9 +127,11 @@ def _differences(sweep: Sweep, shifts: Array | None, pieces: range) -> Iterator[
         if moves.problem.central:
             bends = np.add(high, low, out=high)
             bends -= 2 * value
+        changed = (slopes != 0) | (bends != 0)
         return [
             sweep.use(sources, slopes),
-            step_check.block_sums(moves.problem.x, shifts, width, sources, slopes, bends),
+            lost_step.effects(moves, sources, changed),
+            step_check.block_sums(moves.problem.x, shifts, width, sources, slopes, bends, changed),
         ]
 
     for count, sources in moves.blocks(pieces, sweep.gather):
@@ -124,7 +141,7 @@ def _differences(sweep: Sweep, shifts: Array | None, pieces: range) -> Iterator[
 
 
 def _refined(sweep: Sweep, pieces: range) -> Iterator[dispatch.Part]:
-    """Refined blocks, each with the number of its wanted entries that did not settle, and a text for one."""
+    """Refined blocks, each with its effects, the count of its unsettled entries, and a text for one."""
     moves = sweep.moves
     refine = Refiner(moves, sweep.value)
     for count, sources in moves.blocks(pieces, gather=False):
@@ -134,7 +151,8 @@ def _refined(sweep: Sweep, pieces: range) -> Iterator[dispatch.Part]:
                 moves.raise_for(sources, block.slopes)
         entries = np.argwhere(np.isinf(block.errors) & sweep.wanted)
         doubts = [_describe(moves, sources, block, tuple(entry)) for entry in entries[:1]]
-        yield dispatch.Part(count, [sweep.use(sources, block.slopes), len(entries), doubts])
+        effects = lost_step.effects(moves, sources, block.slopes != 0)
+        yield dispatch.Part(count, [sweep.use(sources, block.slopes), effects, len(entries), doubts])
 
 
 def _describe(moves: Moves, sources: Array, block: Refined, entry: tuple[int, ...]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Callable, TypeVar
 
 import numpy as np
@@ -25,11 +26,16 @@ class CoarseOutput(Exception):
 class Problem:
     """The function and the point to differentiate it at. It pickles, so that workers can run probes.
 
+    Args:
+        needed: A bool for each input array, in the structure of `op.inputs`. Those with False are held
+            fixed, as are those that `wrt=` leaves out. By default all are needed.
+
     Attributes:
         inputs: The layout of the inputs that are differentiated, in the dtypes of the probes.
         outputs: The layout of the floating and complex outputs.
         x: The point, as a vector.
         used: For each of `outputs`, whether its derivative is asked for.
+        positions: For each of `inputs`, the position of the argument that holds it.
         steps: The user's step for each of `inputs`, or None.
         units: For each of `inputs`, the size below which its default step stops shrinking with the value.
         central: Whether probes lie on both sides of `x`, or at `x` and above it.
@@ -37,29 +43,33 @@ class Problem:
         padded_rank: In a stack, inputs of a lower rank get axes of size 1 after the leading one.
     """
 
-    def __init__(self, op: Op, options: Options, central: bool) -> None:
+    def __init__(self, op: Op, options: Options, central: bool, needed: Any = None) -> None:
         self.name, self.central = op.name, central
         self.output_epsilon, self.padded_rank = 0.0, 0
         self._forward = op.forward
         self._template = structure.map_leaves(lambda _: None, op.inputs)
-        self._read_inputs(op, options)
+        self._read_inputs(op, options, needed)
         self._read_outputs(op)
 
-    def _read_inputs(self, op: Op, options: Options) -> None:
+    def _read_inputs(self, op: Op, options: Options, needed: Any) -> None:
         steps = options.steps(op)
-        self._varies: list[bool] = []
+        self._listed: list[bool] = []  # For each input array: floating, and in `wrt=`.
+        self._varies: list[bool] = []  # Also needed.
         self._fixed: list[Array] = []
-        self.steps = []
+        self.steps, self.positions = [], []
         named = []
         for position, argument in enumerate(op.inputs):
             names = structure.paths(argument, f"inputs[{position}]")
-            for name, leaf in zip(names, structure.flatten(argument)):
+            needs = itertools.repeat(True) if needed is None else structure.flatten(needed[position])
+            for name, leaf, is_needed in zip(names, structure.flatten(argument), needs):
                 # One memory order everywhere: sums depend on it, and pickling does not keep it.
                 leaf = np.asarray(leaf, _probe_dtype(leaf.dtype, options.probe_dtype), order="C")
-                self._varies.append(position in steps and bool(epsilon(leaf.dtype)))
+                self._listed.append(position in steps and bool(epsilon(leaf.dtype)))
+                self._varies.append(self._listed[-1] and is_needed)
                 if self._varies[-1]:
                     named.append((name, leaf))
                     self.steps.append(steps[position])
+                    self.positions.append(position)
                 else:
                     self._fixed.append(leaf)
         self.inputs = Layout(named)
@@ -170,12 +180,16 @@ class Problem:
         return self.probe(point)
 
     def _leaves(self, point: Array) -> list[Array]:
-        """The input arrays for `point`. A complex point makes the differentiated ones complex."""
+        """The input arrays for `point`. A complex point makes those in `wrt=` complex."""
         is_complex = point.dtype.kind == "c"
         moved = [slot.read(point) for slot in self.inputs.slots] if is_complex else self.inputs.unpack(point)
+        fixed = self._fixed
+        if is_complex:  # Needed or not: `fwd` may take the dtype of its work arrays from any of them.
+            listed = structure.partition(self._listed, self._varies)[1]
+            fixed = [x.astype(np.complex128) if is_listed else x for x, is_listed in zip(fixed, listed)]
         if point.ndim == 1:
-            return structure.combine(self._varies, moved, self._fixed)
-        fixed = [np.broadcast_to(x, (len(point), *x.shape)) for x in self._fixed]
+            return structure.combine(self._varies, moved, fixed)
+        fixed = [np.broadcast_to(x, (len(point), *x.shape)) for x in fixed]
         leaves = structure.combine(self._varies, moved, fixed)
         return [x[(slice(None), *[None] * (self.padded_rank + 1 - x.ndim))] for x in leaves]
 

@@ -24,9 +24,10 @@ def tolerance(epsilon: Array) -> Array:
 
 
 def leeway(x: Array) -> Array:
-    """How many tolerances of its own change over the step a slope may also be off by, as at a minimum.
+    """The weight of a slope's change over the step, beside the slope itself, in a relative tolerance.
 
-    It falls where the step is long, since the slope's change is then large in any curved function.
+    At a minimum the slope is zero, so a tolerance relative to the slope alone could never be met. The weight
+    falls for a large `x`, whose step is long: the slope of any curved function changes a lot over it.
     """
     return 60 / np.fmax(np.abs(x), 3)
 
@@ -43,15 +44,15 @@ def magnitudes(problem: Problem, value: Array) -> Array:
 
 
 def directions(moves: Moves, count: int) -> Array:
-    """`count` shifts of `x` that the probes' dtypes can hold, each a random share of the default step."""
+    """`count` shifts of `x` that the probes' dtypes can hold, each a random fraction of the default step."""
     problem = moves.problem
     random, shape = np.random.RandomState(0), (count, moves.places.size)
     # A shift of many elements is long, so each moves less.
-    shares = random.uniform(0.5, 1.0, shape) * min(1.0, 2 * moves.probes**-0.25) / _ratio(problem)
+    fractions = random.uniform(0.5, 1.0, shape) * min(1.0, 2 * moves.probes**-0.25) / _ratio(problem)
     if problem.central:
-        shares *= random.choice([-0.5, 0.5], shape)
+        fractions *= random.choice([-0.5, 0.5], shape)
     shifts = np.zeros((count, problem.inputs.size))
-    shifts[:, moves.places] = shares * problem.bounds()[2][moves.places]
+    shifts[:, moves.places] = fractions * problem.bounds()[2][moves.places]
     moved = np.array([problem.round(problem.x + shift) for shift in shifts])
     return np.subtract(moved, problem.x, out=np.zeros_like(moved), where=problem.adjustable())
 
@@ -61,8 +62,13 @@ def _ratio(problem: Problem) -> int:
     return 4 if problem.central else 2
 
 
-def block_sums(x: Array, shifts: Array, width: Array, sources: Array, slopes: Array, bends: Array) -> Array:
-    """One block's share of the `Sums`, as an array that adds to those of the other blocks."""
+def block_sums(
+    x: Array, shifts: Array, width: Array, sources: Array, slopes: Array, bends: Array, changed: Array
+) -> Array:
+    """One block's part of the `Sums`, as an array that adds to those of the other blocks.
+
+    `bends` are the second differences, and `changed` marks the entries in which a probe changed the output.
+    """
     moving = shifts.any(axis=0)
     checked, shortest = moving[sources], width[moving].min(initial=width.max())
     weights = np.where(checked, width[sources], 0.0)
@@ -77,7 +83,7 @@ def block_sums(x: Array, shifts: Array, width: Array, sources: Array, slopes: Ar
             over_rows(slopes, slopes, checked * shortest**2)
             + over_rows(bends, bends, checked * (shortest / width[sources]) ** 4),
             over_rows(bends, bends, checked * leeway(x[sources]) ** 2),
-            np.count_nonzero(((slopes != 0) | (bends != 0)) & checked, axis=0),
+            np.count_nonzero(changed & checked, axis=0),
             *[over_rows(slopes, shift[sources]) for shift in shifts],
         ]
     )
@@ -118,7 +124,7 @@ class StepCheck:
         self.shifts = near = directions(moves, count)
         moving = near.any(axis=0)
         self._epsilon = problem.epsilons()[moving].max(initial=0.0)
-        self._share = np.abs(near[:, moving] / problem.bounds()[2][moving]).max(initial=0.0)
+        self._fraction = np.abs(near[:, moving] / problem.bounds()[2][moving]).max(initial=0.0)
         self._ratio = _ratio(problem)
         offsets = np.concatenate([near, self._ratio * (near[:1] if problem.central else near)])
         if problem.central:
@@ -145,12 +151,12 @@ class StepCheck:
 
     def confirms(self, sums: Sums) -> bool:
         """Whether the probes changed every output that is used as the slopes predict."""
-        problem, ratio, share = self._problem, self._ratio, self._share
+        problem, ratio, fraction = self._problem, self._ratio, self._fraction
         # Rounding inside the function acts like a relative error in each input.
         rounding = self._epsilon * self._magnitudes + sums.change * self._epsilon ** (1 - problem.power)
-        truncation = tolerance(self._epsilon) * share * (sums.change + 2 * sums.slack)
+        truncation = tolerance(self._epsilon) * fraction * (sums.change + 2 * sums.slack)
         allowed = truncation + 2 * rounding * np.sqrt(
-            (1 if problem.central else 6) + 3 * share**2 * sums.inputs
+            (1 if problem.central else 6) + 3 * fraction**2 * sums.inputs
         )
         # Forward probes have an error of second order, which extrapolation removes.
         actual = self._near if problem.central else 2 * self._near - self._far / 2

@@ -57,8 +57,16 @@ def spsa(
         seed: Starts a stream of directions, which advances with each backward pass. Random by default.
         wrt: The positions of the arguments to differentiate; the others get zeros. All by default.
             Every element that moves adds noise to the gradient of the others.
-        executor: Runs the samples, in chunks. The result is the same to the last bit.
-        progress: Show a progress bar during each backward pass.
+        executor: A `concurrent.futures.Executor` for the samples. The result is the same to the last bit.
+        progress: Show a progress bar during each backward pass. It needs `tqdm`.
+
+    Returns:
+        A `grad` to pass to `with_gradient`. It has no forward mode.
+
+    Raises:
+        ContractError: An option is not valid. In a backward pass: a probe gives a value that is not finite
+            or has another shape.
+        ImportError: `progress=True`, and `tqdm` is not installed.
     """
     if isinstance(samples, Op):
         raise ContractError(f"{samples.name}: spsa makes a gradient. Pass spsa(), with the parentheses.")
@@ -94,6 +102,7 @@ class _Spsa(NumericGradient):
             key = (self.entropy, self.passes)
             if not _holds:
                 self.passes += 1
+        # Unneeded inputs move too. Their noise is part of the result, which must not depend on the mode.
         problem = Problem(op, self.options, central=True)
         dy = problem.read_cotangent(dys)
         if not problem.inputs.size or not dy.any():
