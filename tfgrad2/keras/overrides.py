@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2.errors import ContractError, UnsupportedError
+from tfgrad2.keras._tf import weight_files
 from tfgrad2.overrides.hooks import layers
 from tfgrad2.overrides.scope import KerasLayer, RuleMapping, Scope
 
@@ -44,7 +45,7 @@ def with_overrides(model: KerasLayer, rules_or_scope: RuleMapping | Scope) -> An
 def _wrapper_class(base: Any) -> Any:
     """The class of the results, for the Keras that has the model class `base`."""
 
-    class WithOverrides(base):
+    class WithOverrides(weight_files.sharing(base)):
         def __init__(self, model: Any, scope: Scope) -> None:
             super().__init__(name=f"{model.name}_with_overrides")
             layers.pass_through(self)
