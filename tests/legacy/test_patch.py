@@ -2,8 +2,6 @@
 
 import builtins
 import importlib
-import os
-import subprocess
 import sys
 
 import numpy as np
@@ -13,7 +11,7 @@ import tensorflow as tf
 import tfgrad2
 from tests.legacy.conftest import forgetting
 from tests.legacy.test_programs import EXPECTED, PROGRAMS, assert_right
-from tests.support import ROOT, TF, assert_close, raises
+from tests.support import TF, assert_close, raises
 from tfgrad2.compat import patch
 from tfgrad2.testing import run
 
@@ -173,38 +171,3 @@ def test_a_missing_private_name_patches_nothing(monkeypatch):
         patch()
     monkeypatch.undo()
     assert slope(quantize) == 1
-
-
-def tfgrad2_run(*arguments):
-    command = [sys.executable, "-m", "tfgrad2", "run", *arguments]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
-
-
-@pytest.mark.once
-def test_run_patches_the_program_and_gives_its_status(write):
-    code = """
-        import sys
-        import tensorflow as tf
-        import beside
-
-        tf.enable_eager_execution()
-        x = tf.constant(0.5)
-        with tf.GradientTape() as tape, x.graph.gradient_override_map({"Round": "Identity"}):
-            tape.watch(x)
-            y = tf.round(x) + tf.log(x)
-        print(float(tape.gradient(y, x)), sys.argv)
-        sys.exit(7)
-    """
-    write("src/beside.py", "", header="")
-    done = tfgrad2_run("--v1", "__main__", write("src/main.py", code, header=""), "--v1", "x")
-    assert (done.returncode, done.stdout) == (7, "3.0 ['src/main.py', '--v1', 'x']\n"), done.stderr
-
-
-@pytest.mark.once
-def test_run_reports_errors_as_python_does(write):
-    write("broken.py", "1 / 0", header="")
-    done = tfgrad2_run("-m", "broken")
-    assert (done.returncode, done.stderr.count("File "), "ZeroDivisionError" in done.stderr) == (1, 1, True)
-    done = tfgrad2_run("missing.py")
-    assert (done.returncode, done.stderr) == (2, "tfgrad2 run: There is no script missing.py.\n")

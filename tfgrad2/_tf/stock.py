@@ -32,6 +32,17 @@ def stack(frame: Any = None) -> Iterator[Any]:
         frame = frame.f_back
 
 
+def source_line(frame: Any) -> int:
+    """The line that a frame is at in the user's file, also if AutoGraph has rewritten its function."""
+    place = (frame.f_code.co_filename, frame.f_lineno)
+    for caller in stack(frame):
+        if module_of(caller) == "tensorflow.python.autograph.impl.api":
+            origin = getattr(caller.f_locals.get("converted_f"), "ag_source_map", {}).get(place)
+            if origin is not None:
+                return origin.loc.lineno
+    return frame.f_lineno
+
+
 def _is_users(frame: Any) -> bool:
     """Code from a string, such as a docstring's example, may borrow a library's globals."""
     return not is_library(module_of(frame)) or frame.f_code.co_filename.startswith("<")

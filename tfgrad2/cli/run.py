@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
         if advice:
             say(f"tfgrad2 run: {advice}")
         return 1
-    except KeyboardInterrupt:  # Python has to see it, to end by the signal once the exit handlers have run.
+    except BaseException:  # Python has to see a KeyboardInterrupt, to end by the signal.
         sys.excepthook = functools.partial(_report, sys.excepthook)
         raise
     return 0

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple, Sequence
 
-from tfgrad2._tf import stock
+from tfgrad2._tf import patcher
 
 
 def stock_defun(*input_types: Any, **kwargs: Any) -> Callable[[Any], Any]:
-    return stock.private("framework.function:Defun")(*input_types, **kwargs)
+    return patcher.private("framework.function:Defun")(*input_types, **kwargs)
 
 
 def defun_classes() -> list[type]:
     """What the stock decorator returns, with and without input types."""
     return [
-        stock.private(f"framework.function:{name}") for name in ("_DefinedFunction", "_OverloadedFunction")
+        patcher.private(f"framework.function:{name}") for name in ("_DefinedFunction", "_OverloadedFunction")
     ]
 
 

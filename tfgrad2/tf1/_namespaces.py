@@ -10,7 +10,7 @@ import importlib
 import importlib.machinery
 import sys
 import types
-from typing import Any, Sequence
+from typing import Any, Iterable, Sequence
 
 from tfgrad2._base import tf1_names, v1_imports
 from tfgrad2.tf1 import _tf
@@ -41,7 +41,8 @@ class Namespace(types.ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         if name == "__all__":
-            return [name for source in self.__sources[:1] for name in _exported(source)]
+            exported = [name for source in self.__sources[:1] for name in _exported(source)]
+            return exported or self.__children(tf1_names.MOVED)
         is_root = self.__old_name == "tensorflow"
         old_name = "keras" if is_root and name == v1_imports.STANDALONE_KERAS else f"{self.__old_name}.{name}"
         value = _look_up(old_name, self.__sources)
@@ -53,9 +54,11 @@ class Namespace(types.ModuleType):
         return value
 
     def __dir__(self) -> list[str]:
-        paths = (name.rpartition(".") for name in (*tf1_names.MOVED, *tf1_names.HOLD_MOVED_NAMES))
-        moved = {name for parent, _, name in paths if parent == self.__old_name}
-        return sorted(moved.union(*map(dir, self.__sources)))
+        return sorted(set(self.__children(tf1_names.HOLD_MOVED_NAMES)).union(*map(dir, self.__sources)))
+
+    def __children(self, old_names: Iterable[str]) -> list[str]:
+        paths = (name.rpartition(".") for name in old_names)
+        return [name for parent, _, name in paths if parent == self.__old_name]
 
 
 def _exported(module: Any) -> Sequence[str]:

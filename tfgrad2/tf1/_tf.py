@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import operator
 import types
 from typing import Any
@@ -27,6 +28,7 @@ _RESTORED = {
     "ops.control_flow_ops": "Assert case cond switch_case while_loop",
     "ops.variable_scope": "variable=Variable",
     "ops.variables": "VariableV1=Variable is_variable_initialized",
+    "pywrap_tensorflow": "NewCheckpointReader=train.NewCheckpointReader",
     "util.nest": "is_sequence=nest.is_nested",
 }
 
@@ -81,17 +83,10 @@ def package(name: str) -> Any:
     """One of the packages that `tf1_names.MOVED` points into."""
     if name == "tensorflow":
         return v1
+    if name != KERAS_SOURCE and importlib.util.find_spec(name) is None:
+        raise ImportError("This part of tf.contrib needs tf-slim. Install it with: pip install tf-slim")
     keras_source = v1.keras.layers.Layer.__module__.partition(".engine.")[0]  # tf-slim needs Keras 2 too.
-    if name == KERAS_SOURCE:
-        return importlib.import_module(keras_source)
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if error.name != name:
-            raise
-        raise ImportError(
-            "tf.contrib.slim, .layers and .framework need tf-slim. Install it with: pip install tf-slim"
-        ) from None
+    return importlib.import_module(keras_source if name == KERAS_SOURCE else name)
 
 
 def submodule_name(module: Any, name: str) -> str | None:

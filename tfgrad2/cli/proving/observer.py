@@ -89,7 +89,7 @@ class Observer:
 
     def _stock_map(self, original: Function, caller: Any, graph: Any, op_type_map: Any) -> Any:
         place = inspection.place(
-            caller.f_globals.get("__file__") or caller.f_code.co_filename, caller.f_lineno
+            caller.f_globals.get("__file__") or caller.f_code.co_filename, stock.source_line(caller)
         )
         for op_type, label in op_type_map.items() if isinstance(op_type_map, dict) else ():
             places = self.stock_maps.setdefault((op_type, label), []) if isinstance(label, str) else []
