@@ -164,6 +164,110 @@ def test_pylops(make):
     check_gradient(lambda x: tf.abs(op(x) + 1) ** 2, x, order=2)
 
 
+WEIGHTS = np.array([1, 2, 1]) / 4
+Z = X[0, :2] + 1j * X[1, :2]
+#: The shape, the map, its adjoint, and the map in TensorFlow.
+REAL_LINEAR = {
+    "conj": ((4, 4), np.conj, np.conj, tf.math.conj),
+    "real": ((4, 4), np.real, np.real, tf.math.real),
+    "real, with the identity as adjoint": ((4, 4), np.real, np.copy, tf.math.real),
+    "imag": ((4, 4), np.imag, lambda y: 1j * y, tf.math.imag),
+    "irfft": (
+        (4, 3),
+        np.fft.irfft,
+        lambda y: WEIGHTS * np.fft.rfft(y),
+        lambda x: sum(
+            f(x) @ np.fft.irfft(unit * np.eye(3)) for f, unit in [(tf.math.real, 1), (tf.math.imag, 1j)]
+        ),
+    ),
+    "from the reals": ((3, 4), C.dot, lambda y: (C.conj().T @ y).real, lambda x: x @ C.T),
+}
+
+
+def as_complex(y):
+    return y if y.dtype.is_complex else tf.complex(y, tf.zeros_like(y))
+
+
+@pytest.mark.parametrize("case", REAL_LINEAR)
+@pytest.mark.parametrize("dtype", ["function", None, "float64", "complex128"])
+def test_a_map_that_is_linear_only_over_the_reals(case, dtype):
+    shape, forward, adjoint, native = REAL_LINEAR[case]
+    if dtype == "function":
+        op = linear(forward, adjoint=adjoint, input_shape=shape[1], output_shape=shape[0])
+    else:
+        op = linear(types.SimpleNamespace(shape=shape, dtype=dtype, matvec=forward, rmatvec=adjoint))
+
+    def derivatives(f):
+        def loss(x):
+            return tf.abs(as_complex(f(x)) + (1 + 2j)) ** 3
+
+        first, (second,) = run(gradient(loss), Z[:, : shape[1]], dy=Z[::-1, : shape[1]], mode="eager")
+        return as_complex(f(tf.constant(Z[:, : shape[1]]))).numpy(), first, second
+
+    for found, expected in zip(derivatives(op), derivatives(native)):
+        assert_close(found, expected, atol=1e-12)
+
+
+def test_irfft_in_every_mode(mode):
+    op = linear(np.fft.irfft, adjoint=REAL_LINEAR["irfft"][2], input_shape=3, output_shape=4)
+    assert_close(run(op, Z[0, :3], dy=np.full(4, 1 + 5j), mode=mode)[1][0], [1, 0, 0], atol=1e-12)
+
+
+def test_a_real_filter_takes_complex_inputs_as_a_matrix_would():
+    def smooth(x):
+        return np.fft.ifft(np.fft.fft(x) * (2 + np.cos(2 * np.pi * np.arange(7) / 7))).real
+
+    op, x = linear(methods_of(np.eye(7), matvec=smooth, rmatvec=smooth)), np.exp(1j * np.arange(7))
+    assert_close(op(x).numpy(), smooth(x.real) + 1j * smooth(x.imag))
+
+
+def test_an_imaginary_part_that_the_adjoint_cannot_give_is_refused(mode):
+    op = linear(lambda x: x.real + x.imag, adjoint=np.real, input_shape=4, output_shape=4, name="fold")
+    with raises(ContractError, "fold", "the operator uses the imaginary part"):
+        run(op, Z, mode=mode)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "method, forw, adj",
+    [("toreal", True, True), ("toreal", False, True), ("toreal", True, False), ("toimag", True, True)],
+)
+@pytest.mark.parametrize("x", [X[0, :2], Z], ids=["real", "complex"])
+def test_pylops_toreal(method, forw, adj, x):
+    pylops = pytest.importorskip("pylops", reason="only the newest row installs PyLops")
+    operator = getattr(pylops.MatrixMult(C, dtype=complex), method)(forw=forw, adj=adj)
+    op = linear(operator)
+    assert_close(op(x).numpy(), np.stack([operator.matvec(row) for row in x]))
+    check_gradient(lambda x: tf.abs(op(x) + 1) ** 2, x, order=2)
+
+
+class Reversal(scipy.sparse.linalg.LinearOperator):
+    def _matvec(self, x):
+        return np.flip(x, -1)
+
+    _rmatvec = _matvec
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda a: a, lambda a: a.T, lambda a: scipy.sparse.linalg.aslinearoperator(np.eye(4)) @ a]
+)
+@pytest.mark.parametrize("made_by", ["functions", "subclass"])
+def test_scipy_gives_matvec_no_column(wrap, made_by):
+    operator = Reversal(float, (4, 4))
+    if made_by == "functions":
+        operator = scipy.sparse.linalg.LinearOperator((4, 4), operator._matvec, operator._matvec)
+    y, (dx,) = run(linear(wrap(operator)), X, dy=X, mode="eager")
+    assert_close(y, X[..., ::-1])
+    assert_close(dx, X[..., ::-1])
+
+
+def test_scipy_keeps_a_matmat_of_its_own():
+    matmat, rmatmat = Counted(A.dot), Counted(A.T.dot)
+    operator = scipy.sparse.linalg.LinearOperator((3, 4), A.dot, A.T.dot, matmat, float, rmatmat)
+    assert_close(run(linear(2 * operator), X, mode="eager")[0], 2 * X @ A.T)
+    assert (matmat.calls, rmatmat.calls) == (1, 1)
+
+
 def test_a_wrong_input_shape(mode):
     with raises(ContractError, "linear", "must end in (4,)", "(2, 5, 3)"):
         run(linear(A), DY, mode=mode)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import types
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Mapping, TypeVar
 
 import numpy as np
 
@@ -103,6 +103,14 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
         return None if isinstance(function, np.ufunc) else inspect.signature(function)
     except (TypeError, ValueError):
         return None
+
+
+def accepted_by(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that `function` has a parameter for. A solver's tolerance need not be among them."""
+    signature = signature_of(function) if keywords else None
+    parameters: Mapping[str, inspect.Parameter] = {} if signature is None else signature.parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {key: value for key, value in keywords.items() if takes_all or key in parameters}
 
 
 def portable(function: Callable[..., Any]) -> Callable[..., Any]:

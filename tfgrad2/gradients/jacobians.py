@@ -9,11 +9,9 @@ from typing import Any, Callable, Iterator, NamedTuple
 import numpy as np
 
 from tfgrad2._base import pickles, structure
-from tfgrad2._base.user_functions import is_tf_fn, signature_of
+from tfgrad2._base.user_functions import accepted_by, is_tf_fn, signature_of
 from tfgrad2.errors import ContractError
-from tfgrad2.gradients.keywords import accepted_by
 from tfgrad2.gradients.numeric.layout import Array, epsilon
-from tfgrad2.gradients.operators import is_sparse
 from tfgrad2.op import DerivedGradient, Op
 
 
@@ -30,6 +28,13 @@ def from_jacobian(jacobian: Callable[..., Any]) -> Callable[..., tuple[Any, ...]
             names. It returns an array, a SciPy sparse matrix or None per input, of shape
             `output.shape + input.shape` or `(output.size, input.size)`. For several outputs, it returns
             all that once per output, in their structure.
+
+    Returns:
+        A `grad` for `with_gradient`. It multiplies only by the Jacobians of inputs that need a gradient.
+
+    Raises:
+        ContractError: If `jacobian` is not a NumPy function; in the backward pass, if what it returns does
+            not fit the inputs and outputs.
     """
     if not callable(jacobian) or is_tf_fn(jacobian):
         raise ContractError(
@@ -37,6 +42,11 @@ def from_jacobian(jacobian: Callable[..., Any]) -> Callable[..., tuple[Any, ...]
             "matrix, use tfgrad2.linear."
         )
     return _FromJacobian(jacobian)
+
+
+def is_sparse(value: Any) -> bool:
+    """Whether a value is a SciPy sparse matrix or array, told without importing SciPy."""
+    return hasattr(value, "tocsr") and hasattr(value, "format")
 
 
 class JacobianBlock(NamedTuple):
@@ -105,17 +115,18 @@ def _sums(like: tuple[Any, ...], terms: list[tuple[int, Array]]) -> tuple[Any, .
 
 
 def _read(op: Op, returned: Any) -> Iterator[JacobianBlock]:
-    """The blocks of what the user's function returned, checked."""
+    """The blocks of what the user's function returned, checked, for the inputs that need a gradient."""
     if returned is None:
         raise ContractError(f"{op.name}: jacobian returned None. Is a return missing?")
     outputs = op.outputs[0] if len(op.outputs) == 1 else op.outputs
     ys = zip(structure.flatten(outputs), structure.paths(outputs, "output"))
     xs = list(zip(structure.flatten(op.inputs), structure.paths(op.inputs, "inputs")))
+    needed = structure.flatten(op.needs_gradient)
     for row, ((y, y_name), per_input) in enumerate(zip(ys, _split(op, returned, outputs, "output"))):
         if len(op.inputs) == 1 and not _is_wrapped(per_input, op.inputs[0]):
             per_input = (per_input,)
         for column, ((x, x_name), given) in enumerate(zip(xs, _split(op, per_input, op.inputs, "input"))):
-            if given is not None and epsilon(x.dtype) and epsilon(y.dtype):
+            if given is not None and needed[column] and epsilon(y.dtype):
                 what = f"{op.name}: the Jacobian of {y_name} for {x_name}"
                 yield JacobianBlock(row, column, _matrix(what, given, y, x))
 

@@ -12,8 +12,8 @@ from tfgrad2._base.user_functions import tf_fn
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2.core import CustomOp
 from tfgrad2.errors import ContractError
-from tfgrad2.gradients import operators
 from tfgrad2.gradients.derived_op import DerivedOp, helper_names
+from tfgrad2.gradients.linear import operators
 from tfgrad2.op import Op
 
 ShapeLike = Union[int, np.integer, Iterable[Union[int, np.integer]], None]
@@ -41,25 +41,31 @@ def linear(
     name: str | None = None,
     export_name: str | None = None,
 ) -> LinearOp:
-    """An op that applies a fixed linear map. Its derivatives of every order come from the adjoint.
+    """Make an op that applies a fixed linear map. Its derivatives of every order come from the adjoint.
 
     >>> total = tfgrad2.linear(np.array([[1.0, 2.0, 3.0]]))
     >>> y, (dx,) = tfgrad2.testing.run(total, np.ones(3), mode="graph")
     >>> y.tolist(), dx.tolist()
     ([6.0], [1.0, 2.0, 3.0])
 
-    Leading dimensions of the op's input are a batch. `op.adjoint` is the op of the conjugate transpose.
-
     Args:
         operator: An array, a SciPy sparse matrix, an object with `matvec`, `rmatvec` and `shape`, or a
             NumPy function of one example.
-        adjoint: For a function, its conjugate transpose.
+        adjoint: For a function, its conjugate transpose. For one that is linear only over the reals, such as
+            `np.conj`, the adjoint under the inner product `real(vdot(x, y))`.
         input_shape: The shape of one input. A function needs it. By default that of a vector, or a
             PyLops operator's `dims`.
         output_shape: The shape of one output, likewise; PyLops calls it `dimsd`.
         name: A label for graphs and messages.
         export_name: The name under which SavedModels and Keras files store the op. The adjoint's is this
             with ".adjoint" appended.
+
+    Returns:
+        An op of one floating or complex tensor, whose shape ends in `input_shape`. Leading dimensions are a
+        batch. Its attribute `adjoint` is the op of the conjugate transpose.
+
+    Raises:
+        ContractError: If the operator has no adjoint, is a tensor or a variable, or does not fit the shapes.
     """
     shapes = {"input_shape": input_shape, "output_shape": output_shape}
     return _ForwardOp("linear", operator, adjoint=adjoint, name=name, export_name=export_name, **shapes)
@@ -79,8 +85,15 @@ class LinearOp(CustomOp):
         product = _Product(operator, is_adjoint, names["name"])
 
         def grad(op: Op, dy: Any) -> Any:
+            behaviour = operator.on_complex
+            if behaviour is not None and dy.dtype.is_complex and behaviour.has_real_values(is_adjoint):
+                dy = tf.cast(tf.math.real(dy), dy.dtype)
             dx = self.adjoint(dy)
-            return dx if op.inputs[0].dtype.is_complex else tf.math.real(dx)
+            if not op.inputs[0].dtype.is_complex:
+                return tf.math.real(dx)
+            if behaviour is not None and behaviour.gradient_lacks_imaginary_part(is_adjoint):
+                return tf.complex(tf.math.real(dx), tf.math.real(self.adjoint(-1j * dy)))
+            return dx
 
         given = {"shape": product.shape, "dtype": product.dtype, "vectorized": True, **names}
         CustomOp.__init__(self, product, tf_fn(grad), given, identity)
@@ -121,7 +134,7 @@ class _Product:
         if y.dtype.kind == "c" and self.dtype(x.dtype).kind != "c":
             raise ContractError(
                 f"{self._name}: the operator gave complex values for a real input, but has no complex dtype. "
-                "Give it one, or cast the input to complex."
+                "Set its dtype attribute to a complex one."
             )
         shape = batch + self._output
         return y if y.shape == shape else y.reshape(shape)  # A view would be copied once more.

@@ -13,16 +13,14 @@ from typing import Any, Callable, Tuple
 import numpy as np
 
 from tfgrad2.errors import ContractError
+from tfgrad2.gradients.jacobians import is_sparse
+from tfgrad2.gradients.linear.complex_values import ComplexBehaviour
 
 Array = Any
 Shape = Tuple[int, ...]
 
 # A sparse product jumps about in its vectors, so a batch goes in groups that fit in the processor's cache.
 _CACHED_BYTES = 2**22
-
-
-def is_sparse(value: Any) -> bool:
-    return hasattr(value, "tocsr") and hasattr(value, "format")
 
 
 def size_of(shape: Shape) -> int:
@@ -34,7 +32,10 @@ class Operator:
 
     Attributes:
         shapes: The shape of one input and of one output.
+        on_complex: What the user's code does with complex numbers; None for a matrix.
     """
+
+    on_complex: ComplexBehaviour | None = None
 
     def __init__(self, name: str, shapes: tuple[Shape, Shape]) -> None:
         self.name, self.shapes = name, shapes
@@ -76,34 +77,57 @@ class Sparse(Dense):
         return result
 
 
-class Methods(Operator):
+class UserCode(Operator):
+    """An operator that is code, which need not treat complex numbers as a matrix would."""
+
+    on_complex: ComplexBehaviour
+
+    def __init__(self, name: str, shapes: tuple[Shape, Shape], dtype: Any) -> None:
+        super().__init__(name, shapes)
+        self._dtype = None if dtype is None else np.dtype(dtype)
+        self._lock = threading.RLock()  # The two directions are two ops, and may share a work array.
+        self._is_complex: dict[bool, bool] = {}
+        sizes = size_of(shapes[0]), size_of(shapes[1])
+        self.on_complex = ComplexBehaviour(name, self._locked_products, sizes, self._dtype)
+
+    def apply(self, rows: Array, adjoint: bool) -> Array:
+        if self._dtype is not None and self._dtype.kind == "c":
+            rows = rows.astype(np.result_type(rows, np.complex64), copy=False)
+        return (self.on_complex.apply if rows.dtype.kind == "c" else self._locked_products)(rows, adjoint)
+
+    def _gives_complex(self, adjoint: bool) -> bool:
+        """`is_complex` where only a call can tell."""
+        if adjoint not in self._is_complex:
+            zeros = np.zeros((1, size_of(self.shapes[adjoint])), self._dtype)
+            self._is_complex[adjoint] = self.apply(zeros, adjoint).dtype.kind == "c"
+        return self._is_complex[adjoint]
+
+    def _locked_products(self, rows: Array, adjoint: bool) -> Array:
+        with self._lock:
+            return self._products(rows, adjoint)
+
+    def _products(self, rows: Array, adjoint: bool) -> Array:
+        raise NotImplementedError
+
+
+class Methods(UserCode):
     """An object with `matvec` and `rmatvec`, and perhaps `matmat` and `rmatmat`."""
 
     def __init__(self, name: str, shapes: tuple[Shape, Shape], operator: Any) -> None:
-        super().__init__(name, shapes)
+        super().__init__(name, shapes, getattr(operator, "dtype", None))
         self._operator = operator
-        dtype = getattr(operator, "dtype", None)
-        self._kind = None if dtype is None else np.dtype(dtype).kind
-        self._lock = threading.RLock()  # The two directions are two ops, and may share a work array.
 
     def is_complex(self, adjoint: bool) -> bool:
-        return self._kind == "c"
-
-    def apply(self, rows: Array, adjoint: bool) -> Array:
-        if rows.dtype.kind == "c" and self._kind not in ("c", None):
-            # A real operator may write into a real array, which would drop the imaginary part.
-            real, imaginary = np.split(self.apply(np.concatenate([rows.real, rows.imag]), adjoint), 2)
-            return real + 1j * imaginary
-        if self._kind == "c":
-            rows = rows.astype(np.result_type(rows, np.complex64), copy=False)
-        with self._lock:
-            return self._products(rows, adjoint)
+        if self._dtype is not None and self._dtype.kind == "c":
+            return True
+        # PyLops gives a real dtype to toreal(), even if one of its directions stays complex.
+        return hasattr(self._operator, "clinear") and self._gives_complex(adjoint)
 
     def _products(self, rows: Array, adjoint: bool) -> Array:
         size = size_of(self.shapes[not adjoint])
         single, many = ("rmatvec", "rmatmat") if adjoint else ("matvec", "matmat")
         try:
-            if len(rows) > 1 and callable(getattr(self._operator, many, None)):
+            if len(rows) > 1 and _takes_batches(self._operator, many):
                 return np.array(
                     self._call(many, np.ascontiguousarray(rows.T), (size, len(rows))).T, order="C"
                 )
@@ -130,24 +154,38 @@ class Methods(Operator):
         return result
 
 
-class Functions(Operator):
+def _takes_batches(operator: Any, method: str) -> bool:
+    """Whether "matmat" or "rmatmat" is the operator's own, and not the loop that SciPy puts in its place.
+
+    Before SciPy 1.18, that loop hands `matvec` a column, on which a function of vectors silently goes wrong.
+    """
+    kind = type(operator)
+    base: Any = next((c for c in kind.__mro__[::-1] if c.__module__.startswith("scipy.")), None)
+    if base is None or getattr(kind, method, None) is not getattr(base, method, None):
+        return callable(getattr(operator, method, None))
+    given = [value for key, value in vars(operator).items() if key.endswith(f"__{method}_impl")]
+    if given:  # Made by LinearOperator(shape, matvec=...).
+        return given[0] is not None
+    parts = [part for part in getattr(operator, "args", ()) if hasattr(part, "matvec")]
+    if parts:  # A sum, a product or a transpose.
+        return all(_takes_batches(part, each) for part in parts for each in ("matmat", "rmatmat"))
+    if getattr(kind, f"_{method}", None) is not getattr(base, f"_{method}", None):
+        return True
+    return method == "rmatmat" and kind._adjoint is not base._adjoint and _takes_batches(operator.H, "matmat")
+
+
+class Functions(UserCode):
     """A function and its adjoint, which each get one example in its own shape."""
 
     def __init__(self, name: str, shapes: tuple[Shape, Shape], *functions: Callable[[Array], Array]) -> None:
-        super().__init__(name, shapes)
+        super().__init__(name, shapes, None)
         self._functions = functions
-        self._lock = threading.RLock()
-        self._is_complex: dict[bool, bool] = {}
 
     def is_complex(self, adjoint: bool) -> bool:
-        if adjoint not in self._is_complex:  # Only a call can tell.
-            zeros = np.zeros((1, size_of(self.shapes[adjoint])))
-            self._is_complex[adjoint] = self.apply(zeros, adjoint).dtype.kind == "c"
-        return self._is_complex[adjoint]
+        return self._gives_complex(adjoint)
 
-    def apply(self, rows: Array, adjoint: bool) -> Array:
-        with self._lock:
-            return np.array([self._call(row, adjoint).flatten() for row in rows])
+    def _products(self, rows: Array, adjoint: bool) -> Array:
+        return np.array([self._call(row, adjoint).flatten() for row in rows])
 
     def _call(self, row: Array, adjoint: bool) -> Array:
         result = np.asarray(self._functions[adjoint](row.reshape(self.shapes[adjoint])))

@@ -7,6 +7,7 @@ from typing import Any, Callable
 import numpy as np
 
 from tfgrad2.errors import ContractError
+from tfgrad2.gradients.implicit.equation import fixed_vector, solver_accuracy
 
 Array = Any
 Product = Callable[[Array], Array]
@@ -15,7 +16,10 @@ Solve = Callable[[Array], Array]
 _MOST_PRODUCTS = 50_000
 # GMRES restarts after this many vectors, or after as many as fit in 32 MiB if that is more.
 _LEAST_BASIS, _BASIS_ELEMENTS = 50, 2**22
-_UNIQUE = "The solution must be unique and depend smoothly on the inputs."
+# A root that is worse than this, relative to the largest singular value, frees no further directions.
+_WORST_ROOT = 1e-6
+_SMOOTH = "The solution must depend smoothly on the inputs."
+_FREE = "If z has a free direction that the loss ignores, pass linear_solver='lstsq'."
 
 
 def dense(name: str, matrix: Array, epsilon: float) -> Solve:
@@ -34,7 +38,7 @@ def dense(name: str, matrix: Array, epsilon: float) -> Solve:
     if not condition * epsilon < 1:
         raise ContractError(
             f"{name}: the Jacobian of residual for z is singular in this dtype (condition number "
-            f"{condition:.1g}), so z has no gradient here. {_UNIQUE}"
+            f"{condition:.1g}), so z has no gradient here. {_SMOOTH} {_FREE}"
         )
 
     def solve(b: Array) -> Array:
@@ -42,6 +46,79 @@ def dense(name: str, matrix: Array, epsilon: float) -> Solve:
         return (x + inverse @ (b / rows - matrix @ x)) / columns  # One step of iterative refinement.
 
     return solve
+
+
+def least_squares(name: str, matrix: Array, epsilon: float, root_error: float, transposed: bool) -> Solve:
+    """Apply the pseudo-inverse of a matrix that may be singular.
+
+    Args:
+        name: The op's label.
+        matrix: The Jacobian, or its transpose.
+        epsilon: The rounding of its elements.
+        root_error: The norm of the residual over that of `z`. A direction that is free at the exact root
+            has a singular value of about this size.
+        transposed: Whether a right-hand side is the gradient of a loss for `z`, which must then be zero
+            along the free directions.
+    """
+    _check_finite(name, matrix)
+    left, values, right = np.linalg.svd(matrix)
+    accuracy = max(epsilon, len(values) * 1e-16, min(root_error / (values[0] or 1.0), _WORST_ROOT))
+    rank = int(np.sum(values > 8 * accuracy * values[0]))
+
+    def solve(b: Array) -> Array:
+        parts = left.T @ b
+        share = _norm(parts[rank:]) / _norm(parts)
+        if transposed and share > 4 * accuracy**0.5:
+            raise ContractError(
+                f"{name}: the loss depends on a direction of z that residual leaves free ({share:.1g} of its "
+                "gradient points that way), so linear_solver='lstsq' cannot differentiate it. Remove that "
+                "direction from the loss, as in z - mean(z), or fix it in residual. Forward mode and a "
+                "Jacobian of z itself ask for every direction."
+            )
+        return right[:rank].T @ (parts[:rank] / values[:rank])
+
+    return solve
+
+
+def verified(name: str, solve: Solve, product: Product, epsilon: float, transposed: bool) -> Solve:
+    """The user's `solve`, with each answer put back into the equation."""
+
+    def solve_and_verify(b: Array) -> Array:
+        x, scale = solve(b), np.abs(b).max()
+        if not np.isfinite(x).all():
+            raise ContractError(f"{name}: linear_solver returned values that are not finite.")
+        error = _norm(product(x / scale) - b / scale) / _norm(b / scale)
+        allowed = solver_accuracy(epsilon)
+        if not error <= allowed:  # A direct solver, too, leaves about epsilon * |A| * |x|.
+            underflow = float(np.finfo(np.float32 if epsilon > 1e-10 else float).tiny) * b.size**0.5
+            rounding = (8 * epsilon * _norm(x) + underflow) * _matrix_norm(product, b.size)
+            allowed += (rounding + underflow) / _norm(b)
+        if not error <= allowed:
+            equation = "J^H u = b" if transposed else "J u = b"
+            raise ContractError(
+                f"{name}: linear_solver(op, b, transposed={transposed}) did not solve {equation}, where J is "
+                f"the Jacobian of residual for z: it left a relative residual of {error:.2g}, and "
+                f"{allowed:.2g} is allowed. Check that it transposes, that its matrix has the sign and scale "
+                "of residual and belongs to the final z, and that it converges."
+            )
+        return x
+
+    return solve_and_verify
+
+
+def _norm(vector: Array) -> float:
+    """The Euclidean norm, also where the squares would overflow or underflow."""
+    scale = np.abs(vector).max(initial=0.0)
+    return float(scale * np.linalg.norm(vector / scale) if 0 < scale < np.inf else scale)
+
+
+def _matrix_norm(product: Product, size: int) -> float:
+    """A lower bound that is near the 2-norm, from three steps of the power method."""
+    vector, norms = fixed_vector(size), [0.0]
+    for _ in range(3):
+        vector = product(vector / (_norm(vector) or 1.0))
+        norms.append(_norm(vector))
+    return max(filter(np.isfinite, norms))
 
 
 def iterative(name: str, product: Product, size: int, epsilon: float, method: str) -> Solve:
@@ -66,7 +143,7 @@ def iterative(name: str, product: Product, size: int, epsilon: float, method: st
             raise ContractError(
                 f"{name}: linear_solver={method!r} did not converge: its relative residual stopped at "
                 f"{norm:.1g}. The Jacobian of residual for z is singular, or so ill-conditioned that it "
-                f"needs float64 or 'dense'.{symmetry}"
+                f"needs float64, 'dense' or a solver of your own.{symmetry}"
             )
         return x
 
@@ -87,7 +164,7 @@ def iterative(name: str, product: Product, size: int, epsilon: float, method: st
 def _check_finite(name: str, array: Array) -> None:
     if not np.isfinite(array).all():
         raise ContractError(
-            f"{name}: the Jacobian of residual for z is not finite at the solution. {_UNIQUE}"
+            f"{name}: the Jacobian of residual for z is not finite at the solution. {_SMOOTH}"
         )
 
 

@@ -1,0 +1,190 @@
+"""Warnings for a residual whose derivative is not that of the equation that `solve` has solved.
+
+Each rests on two pieces of evidence, since right residuals (with kinks, or with forcing that changes over
+time) show either one alone. Neither changes a number, and a failure of the evidence's gathering is ignored.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+import warnings
+import zlib
+from typing import Any, Hashable, NamedTuple, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfgrad2._base import structure
+from tfgrad2._op import lost_terms
+from tfgrad2._tf import graph_state, walks
+from tfgrad2.gradients.implicit.equation import (
+    USE_TENSORFLOW,
+    Equation,
+    UntraceableResidual,
+    fixed_vector,
+    largest,
+    pack,
+    rounding_of,
+    unpack,
+    vjp,
+)
+from tfgrad2.gradients.numeric.layout import Array
+
+#: How many forward calls an op remembers. A backward pass starts with the latest.
+_REMEMBERED = 1024
+#: How many elements of each tensor identify a call.
+_KEY_ELEMENTS = 4096
+#: The relative steps of the differences, as powers of the machine epsilon: 6e-6 first in float64.
+_STEP_POWERS = (1 / 3, 1 / 4, 1 / 7, 1 / 2)
+
+
+class _Snapshot(NamedTuple):
+    """The residual's magnitudes at one point, and two numbers of the fixed product for each tensor."""
+
+    sizes: Array
+    products: dict[int, Array]
+
+
+class Diagnosis:
+    """What one op has seen of its residual. It gives each warning once.
+
+    The methods take eager tensors. `needed` has a bool for each tensor of `inputs`.
+    """
+
+    def __init__(self) -> None:
+        self._snapshots: collections.OrderedDict[Hashable, _Snapshot] = collections.OrderedDict()
+        self._lock = threading.Lock()
+        self._searched: set[int] = set()
+        self._warned_of_numpy = self._warned_of_state = False
+
+    def remember(self, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]) -> None:
+        """In a forward pass, take the snapshot that `warn_of_changed_state` compares with."""
+        if self._warned_of_state:
+            return
+        with contextlib.suppress(Exception):
+            r, gradients = _fixed_product(equation, z, inputs, needed)
+            key, snapshot = _key(z, inputs), _Snapshot(largest(r), _summaries(gradients))
+            with self._lock:
+                self._snapshots[key] = snapshot
+                self._snapshots.move_to_end(key)
+                if len(self._snapshots) > _REMEMBERED:
+                    self._snapshots.popitem(last=False)
+
+    def warn_of_changed_state(self, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]) -> None:
+        before = None if self._warned_of_state else self._snapshots.get(_key(z, inputs))
+        if before is not None and _has_changed(before, equation, z, inputs, needed):
+            self._warned_of_state = True
+            warnings.warn(
+                f"{equation.name}: residual has changed since the forward pass: it is no longer zero at z, "
+                "and its Jacobians differ, so the gradient is wrong. It reads a value that has moved on, "
+                "such as a time step in an attribute or a loop variable. Pass that value to the op as an "
+                "argument or a keyword.",
+                stacklevel=1,
+            )
+
+    def warn_of_numpy_term(self, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]) -> None:
+        """Look at `z` and at each input once, in the first backward pass that needs it."""
+        count = len(structure.flatten(z))
+        places = {place for place, wanted in enumerate([True] * count + list(needed)) if wanted}
+        if self._warned_of_numpy or places <= self._searched:
+            return
+        self._searched |= places
+        message = numpy_term(equation, z, inputs, needed)
+        if message is not None:
+            self._warned_of_numpy = True
+            warnings.warn(message, stacklevel=1)
+
+
+def numpy_term(equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]) -> str | None:
+    """The message for a residual that takes `z` or a needed input through NumPy, or None."""
+    places: list[int] = []
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):
+        suspects = _unlike_differences(equation, z, inputs, needed)
+        places = _untraceable(equation, z, inputs, suspects) if suspects else []
+    if not places:
+        return None
+    labels = [*structure.paths(z, "z"), *structure.paths(inputs, "inputs")]
+    return (
+        f"{equation.name}: residual takes {' and '.join(labels[place] for place in places)} through NumPy or "
+        f"a callback, so the gradient lacks that term. {USE_TENSORFLOW}"
+    )
+
+
+def _key(z: Any, inputs: Any) -> Hashable:
+    numeric = [x for x in structure.flatten((z, inputs)) if x.dtype != tf.string]
+    return tuple(zlib.crc32(np.asarray(x.numpy()).flat[:_KEY_ELEMENTS].tobytes()) for x in numeric)
+
+
+def _fixed_product(
+    equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]
+) -> tuple[list[Any], dict[int, Array]]:
+    """The residual, and its packed vjp with `fixed_vector`, by position in the flat `(z, inputs)`."""
+    r: list[Any] = []
+
+    def residual(point: Any) -> list[Any]:
+        r.extend(equation(*point))
+        return r
+
+    pull_back = vjp(residual, (z, inputs), [True] * len(structure.flatten(z)) + list(needed))
+    gradients = pull_back(unpack(tf.constant(fixed_vector(int(tf.size(pack(r))))), r))
+    return r, {place: pack([g]).numpy() for place, g in enumerate(gradients) if g is not None}
+
+
+def _summaries(gradients: dict[int, Array]) -> dict[int, Array]:
+    return {place: np.array([np.abs(g).sum(), g @ fixed_vector(g.size, 1)]) for place, g in gradients.items()}
+
+
+def _has_changed(before: _Snapshot, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]) -> bool:
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):
+        r = equation(z, inputs)
+        if (largest(r) <= before.sizes).all() or equation.excess(r, z, inputs) is None:
+            return False
+        now = _summaries(_fixed_product(equation, z, inputs, needed)[1])
+        pairs = [(now[place], then) for place, then in before.products.items() if place in now]
+        return any(np.abs(a - b).max() > rounding_of(z) ** 0.5 * b[0] for a, b in pairs)
+    return False
+
+
+def _unlike_differences(equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]) -> list[int]:
+    """The positions of the tensors whose derivative disagrees with central differences at every step."""
+    leaves = structure.flatten((z, inputs))
+    gradients = _fixed_product(equation, z, inputs, needed)[1]
+    values = {place: pack([leaves[place]]).numpy() for place in gradients}
+    weights = fixed_vector(int(tf.size(pack(structure.flatten(z)))))
+    # The terms of a residual cancel, so its rounding goes by their size and not by its own.
+    terms = sum(np.abs(gradients[place] * values[place]).sum() for place in gradients)
+
+    def moved(place: int, shift: Array) -> tuple[Array, Array]:
+        """The tensor at `place` after a shift and rounding, and the residual there, both packed."""
+        (x,) = unpack(tf.constant(values[place] + shift), [leaves[place]])
+        point = structure.unflatten((z, inputs), [*leaves[:place], x, *leaves[place + 1 :]])
+        return pack([x]).numpy(), pack(equation(*point)).numpy()
+
+    def disagrees(place: int, power: float) -> bool:
+        rounding, sizes = rounding_of((z, leaves[place])), np.abs(values[place])
+        sizes = np.where(sizes > 0, sizes, sizes.max(initial=0.0) or 1.0)
+        shift = rounding**power * sizes * fixed_vector(sizes.size, 1)
+        (x_after, r_after), (x_before, r_before) = moved(place, shift), moved(place, -shift)
+        observed = weights * (r_after - r_before)
+        gap = abs(observed.sum() - gradients[place] @ (x_after - x_before))
+        return bool(gap > 4 * rounding**0.5 * np.linalg.norm(observed) + rounding * terms)  # False for NaN.
+
+    return [place for place in gradients if all(disagrees(place, power) for power in _STEP_POWERS)]
+
+
+def _untraceable(equation: Equation, z: Any, inputs: Any, suspects: list[int]) -> list[int]:
+    """All suspects if the residual cannot be traced, else those that enter a callback with no gradient."""
+
+    def build() -> list[int]:
+        holders = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in structure.flatten((z, inputs))]
+        is_older = walks.mark()
+        try:
+            r = equation(*structure.unflatten((z, inputs), holders))
+        except UntraceableResidual:
+            return suspects
+        lost = lost_terms.in_graph(r, holders, is_older)
+        return [place for place in suspects if any(holders[place] is x for x in lost)]
+
+    return graph_state.trace(build)[0]
