@@ -14,15 +14,12 @@ import tensorflow as tf
 from tfgrad2 import routes
 from tfgrad2._base import structure
 from tfgrad2._base.scopes import suspended
-from tfgrad2._base.user_functions import F, is_tf_fn, portable
-from tfgrad2._op import arguments, callback, guard, in_axes, tensor_code
+from tfgrad2._base.user_functions import F, portable
+from tfgrad2._op import arguments, batches, guard, numpy_call, tensor_call
 from tfgrad2._op.backward import backward
-from tfgrad2._op.call import Call
-from tfgrad2._op.definition import DefinedOp, define
+from tfgrad2._op.definition import DefinedOp, Definition, define
 from tfgrad2._op.export import stored
-from tfgrad2._op.plan import Axes, Plan, Plans, declare
-from tfgrad2._op.tensor_code import Linked
-from tfgrad2._tf import graph_state
+from tfgrad2._op.plan import Plan, PlanCache
 from tfgrad2._tf.autograph import signature_for_reader, unconverted
 from tfgrad2._tf.tensors import is_eager
 from tfgrad2.errors import ContractError
@@ -127,7 +124,7 @@ class CustomOp(DefinedOp, KerasFunction):
         definition = define(fwd, grad, given)
         super().__init__(definition if identity is None else replace(definition, identity=identity))
         self._given = given
-        self._plans = Plans()
+        self._plans = PlanCache()
         self._owner: type | None = None
         parameters = definition.signature.parameters if definition.signature else ()
         self._takes_self = next(iter(parameters), None) in ("self", "cls")
@@ -142,7 +139,7 @@ class CustomOp(DefinedOp, KerasFunction):
         plan = self._plans.find(args, keywords)
         if plan is not None:  # A call like an earlier one needs no more checks.
             with suspended():
-                return _link(plan, _run_numpy(plan, list(args)))
+                return _run(plan, list(args))
         bound, args = (args[:1], args[1:]) if args and self._is_instance(args[0]) else ((), args)
         if not all(map(is_eager, args)) and keras_layers().has_symbolic(args):
             op = types.MethodType(self, *bound) if bound else self
@@ -150,7 +147,7 @@ class CustomOp(DefinedOp, KerasFunction):
         definition = self._definition
         args, keywords = arguments.restore_keywords(definition, len(bound), args, keywords)
         keywords = arguments.capture_keywords(definition, len(bound) + len(args), keywords)
-        return _apply(Call(definition, bound, keywords, inputs=()), definition.in_axes, self._plans, *args)
+        return _apply(definition, bound, keywords, self._plans, definition.in_axes, *args)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -184,53 +181,60 @@ class CustomOp(DefinedOp, KerasFunction):
         return f"<tfgrad2 op {self._definition.name!r}>"
 
 
-def _apply(call: Call, mapped: Any, plans: Plans, *args: Any) -> Any:
-    """Apply an op to its positional arguments. `call` holds the rest, and `mapped` is `in_axes=`."""
-    leaves = structure.flatten(args, structure.is_input_leaf)
+def _apply(
+    definition: Definition,
+    bound: tuple[Any, ...],
+    keywords: dict[str, Any],
+    cache: PlanCache | None,
+    in_axes: Any,
+    *args: Any,
+) -> Any:
+    """Make tensors of the positional arguments, make the plan for them, and run it."""
+    name, leaves = definition.name, structure.flatten(args, structure.is_input_leaf)
     with arguments.graph_of(leaves), suspended():
-        xs, dtypes = arguments.to_tensors(call.name, args, leaves)
-        call = call.with_inputs(structure.unflatten(args, map(arguments.spec, xs), structure.is_input_leaf))
-        axes = None if mapped is None else in_axes.axes_of(call.name, mapped, call.inputs)
+        xs, dtypes = arguments.to_tensors(name, args, leaves)
+        inputs = structure.unflatten(args, map(arguments.spec, xs), structure.is_input_leaf)
+        axes = None if in_axes is None else batches.axes_of(name, in_axes, inputs)
         if axes is not None:
-            call = call.with_inputs(in_axes.one_of(call.name, call.inputs, axes))
-            if not all(map(call.definition.is_callback, call.definition.roles)):  # No one callback can loop.
-                return in_axes.map_over(call.name, lambda row: _link(*_forward(call, row, dtypes)), xs, axes)
-        plan, tensors = _forward(call, xs, dtypes, axes)
-        if not is_tf_fn(call.definition.fwd):
-            plans.keep(args, plan)
-        return _link(plan, tensors)
+            inputs = batches.one_example(name, inputs, axes)
+
+        def make_plan(axes: tuple[int | None, ...] | None) -> Plan:
+            apply = functools.partial(_apply, definition, bound, keywords, None)
+            plan = Plan(definition, bound, keywords, inputs, axes, apply)
+            if "fwd" in definition.callbacks:  # A tf_fn shows its outputs by running.
+                numpy_call.declare_outputs(plan, dtypes)
+            return plan
+
+        if axes is not None and len(definition.callbacks) < len(definition.roles):
+            # Only NumPy code can loop inside one callback.
+            return batches.map_op(name, lambda example: _run(make_plan(None), example), xs, axes)
+        plan = make_plan(axes)
+        if cache is not None and "fwd" in definition.callbacks:
+            cache.keep(args, plan)
+        return _run(plan, xs)
 
 
-def _forward(call: Call, xs: list[Any], dtypes: list[Any], axes: Axes = None) -> tuple[Plan, Linked]:
-    """Run `fwd`. A `tf_fn` shows its outputs by running, and NumPy code has them declared beforehand."""
-    rerun = functools.partial(_apply, call, None, Plans())
-    compiled = not tf.executing_eagerly() and graph_state.in_xla()
-    if is_tf_fn(call.definition.fwd):
-        call, tensors = tensor_code.forward(call, xs)
-        return Plan(call, None, compiled, rerun), tensors
-    plan = Plan(declare(call, dtypes), axes, compiled, rerun)
-    return plan, _run_numpy(plan, xs)
-
-
-def _run_numpy(plan: Plan, xs: list[Any]) -> Linked:
-    found = callback.run(plan.kernel("fwd"), xs)
-    ys, saved = (found[:-1], found[-1:]) if plan.call.definition.saves else (found, [])
-    if plan.call.definition.saves_handle and tf.executing_eagerly():
-        saved = [callback.eager_handle(saved[0])]
-    return Linked(xs, ys, saved, (), plan.watched_by_closure())
-
-
-def _link(plan: Plan, tensors: Linked) -> Any:
-    """Give the outputs their gradient, and their structure."""
-    (xs, ys, saved, closed, hidden), call, eager = tensors, plan.call, tf.executing_eagerly()
-    if not eager and plan.callbacks:
-        stored.check_saveable(call)
+def _run(plan: Plan, xs: list[Any]) -> Any:
+    """Run `fwd`, and give the outputs their gradient and their structure."""
+    definition, eager = plan.definition, tf.executing_eagerly()
+    closed: list[Any] = []
+    if "fwd" in definition.callbacks:
+        ys, saved = numpy_call.forward(plan, xs)
+    else:
+        xs, ys, saved, closed = tensor_call.forward(plan, xs)
+    if not eager and definition.callbacks:
+        stored.check_saveable(plan)
     if plan.is_differentiable:
         boxes, saved = (saved, []) if saved and not tf.is_tensor(saved[0]) else ([], saved)
-        gradient = functools.partial(backward, plan, boxes)
         ys = routes.attach(
-            call.name, ys, xs + saved, gradient, closed, plan.is_transposable, sum(plan.float_inputs) > 1
+            plan.name,
+            ys,
+            xs + saved,
+            functools.partial(backward, plan, boxes),
+            closed,
+            asks_purpose=definition.has_forward_mode,
+            takes_skipped=sum(plan.float_inputs) > 1,  # A tape that runs the op watches at least one.
         )
-    if hidden:
-        ys = guard.refuse_terms(call.name, call.closure_error(), ys, hidden)
+    if eager and closed:
+        ys = guard.refuse_terms(plan.name, plan.closure_error(), ys, closed)
     return plan.build_outputs(ys)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tests.support import ROOT
 from tfgrad2 import core
 from tfgrad2._base import structure
-from tfgrad2._op.plan import Kernel
+from tfgrad2._op.kernel import Kernel
 from tfgrad2.testing import check_modes
 
 MAKES_OPS = re.compile(
@@ -37,16 +37,16 @@ def record_ops(path, patch):
     apply, run_kernel = core._apply, Kernel.__call__
     calls, operands = {}, {}
 
-    def spy_on_call(call, in_axes, plans, *args):
-        if call.definition.identity not in calls:
-            inputs = structure.map_leaves(stand_in, args, structure.is_input_leaf)
-            calls[call.definition.identity] = functools.partial(apply, call, in_axes, plans), inputs
-        return apply(call, in_axes, plans, *args)
+    def spy_on_call(definition, bound, keywords, cache, in_axes, *args):
+        op = functools.partial(apply, definition, bound, keywords, cache, in_axes)
+        if definition.identity not in calls:
+            calls[definition.identity] = op, structure.map_leaves(stand_in, args, structure.is_input_leaf)
+        return op(*args)
 
     def spy_on_kernel(kernel, *values):
-        identity = kernel.call.definition.identity
+        identity = kernel.plan.definition.identity
         if kernel.role == "fwd" and identity not in operands:
-            operands[identity] = structure.unflatten(kernel.call.inputs, map(np.array, values))
+            operands[identity] = structure.unflatten(kernel.plan.inputs, map(np.array, values))
         return run_kernel(kernel, *values)
 
     patch.setattr(core, "_apply", spy_on_call)

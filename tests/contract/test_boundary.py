@@ -13,7 +13,7 @@ import tensorflow as tf
 from tests.contract.ops import X, cube, cube_fwd, cube_grad, gradient_of
 from tests.support import assert_close, raises
 from tfgrad2 import ContractError, with_gradient
-from tfgrad2._op import arrays, plan
+from tfgrad2._op import arrays, kernel
 from tfgrad2.testing import run
 
 #: Elements of float32 that take more than 1 MiB.
@@ -34,7 +34,7 @@ def test_fwd_gets_read_only_arrays(mode):
 
 
 def test_a_large_input_is_not_copied_at_every_call():
-    x, seen = tf.ones([LARGE]), []
+    x, seen = tf.range(LARGE, dtype=tf.float32), []
     op = with_gradient(lambda x: seen.append(x) or x, cube_grad)
     op(x), op(x)
     assert np.shares_memory(seen[1], np.asarray(memoryview(x)))
@@ -150,14 +150,14 @@ def test_an_op_may_call_itself_eagerly():
 def test_a_long_wait_warns(monkeypatch):
     entered, warned = threading.Event(), threading.Event()
     messages = []
-    monkeypatch.setattr(plan, "PATIENCE", 0.01)
+    monkeypatch.setattr(kernel, "PATIENCE", 0.01)
 
     def warn(text, *_, **__):
         if str(text).startswith("slow:"):  # Any thread's warnings come here.
             messages.append(text)
             warned.set()
 
-    monkeypatch.setattr(plan.warnings, "warn", warn)
+    monkeypatch.setattr(kernel.warnings, "warn", warn)
     op = with_gradient(lambda x: entered.set() or x * warned.wait(60), cube_grad, name="slow")
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(op, X)

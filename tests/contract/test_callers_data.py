@@ -1,7 +1,8 @@
 """NumPy code that gets round the read-only flag, and arrays that change after they were saved."""
 
+import configparser
 import ctypes
-import types
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,8 +12,8 @@ import tensorflow as tf
 from tests.contract.ops import X, cube_fwd
 from tests.contract.test_batches import jacobian_of
 from tests.contract.test_boundary import LARGE
-from tests.support import assert_close, raises
-from tfgrad2 import ContractError, finite_difference, with_gradient
+from tests.support import assert_close
+from tfgrad2 import finite_difference, with_gradient
 from tfgrad2._op import arrays
 from tfgrad2.testing import run
 
@@ -52,35 +53,54 @@ def test_lapack_does_not_overwrite_a_variable(wrap):
     assert_close(w.numpy(), [1, 2])
 
 
-def test_a_late_write_to_a_large_tensor_is_an_error():
-    op = with_gradient(lambda x, write: (write and scribble(x)) or x + 1, lambda op, dy: dy, name="late")
-    x = tf.ones([LARGE])
-    op(x, write=False)
-    with raises(ContractError, "late", "fwd wrote to a read-only argument"):
-        op(x, write=True)
-    x = tf.ones([LARGE])
-    op(x, write=True)
-    assert_close(x, np.ones(LARGE))
+VARIED = np.linspace(1, 2, LARGE)
 
 
-def test_code_that_calls_only_numpy_is_not_watched(monkeypatch):
-    checked = []
-    monkeypatch.setattr(arrays, "checksum", checked.append)
-    run(with_gradient(np.exp, lambda op, dy: np.exp(op.inputs[0]) * dy), np.ones(LARGE), mode="eager")
-    assert not checked
-    run(
-        with_gradient(lambda x: np.add.at(x.copy(), [0], 1) or x, lambda op, dy: dy),
-        np.ones(LARGE),
-        mode="eager",
+def gets_a_view(op, seen, values):
+    x = tf.constant(values)
+    op(x)
+    return np.shares_memory(seen[-1], np.asarray(memoryview(x)))
+
+
+def test_a_large_argument_is_copied_until_a_call_has_left_a_varied_one_alone():
+    seen = []
+    op = with_gradient(lambda x: seen.append(x) or x + 1, lambda op, dy: dy)
+    calls = [0 * VARIED, 0 * VARIED + 1, VARIED, VARIED, VARIED.astype("f"), VARIED[None], VARIED]
+    assert [gets_a_view(op, seen, x) for x in calls] == [False, False, False, True, False, False, True]
+
+
+def test_and_for_good_once_a_call_has_written():
+    seen = []
+    op = with_gradient(
+        lambda x: seen.append(x) or (len(seen) == 1 and scribble(x)) or x + 1, lambda op, dy: dy
     )
-    assert checked
+    assert not any(gets_a_view(op, seen, VARIED) for _ in range(3))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("change", [np.negative, np.sort, lambda x: np.roll(x, 1), np.abs])
-def test_a_checksum_sees_signs_and_order(dtype, change):
-    x = np.random.RandomState(0).normal(size=2 * 4093 * 40).astype(dtype)
-    assert arrays.checksum(x) == arrays.checksum(x.copy()) != arrays.checksum(change(x))
+def test_a_dy_of_zeros_does_not_earn_a_view():
+    def grad(op, dy):
+        dx = 2 * dy
+        if dy.any():
+            scribble(dy)
+        return dx
+
+    x, dy = tf.Variable(VARIED), tf.constant(VARIED)
+    with tf.GradientTape(persistent=True) as tape:
+        y = with_gradient(lambda x: 2 * x, grad)(x)
+    tape.gradient(y, x, 0 * dy), tape.gradient(y, x, dy)
+    assert_close(dy, VARIED, rtol=0)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.complex128, np.longdouble])
+@pytest.mark.parametrize("size", [3, 2**16])
+def test_same_bits_tells_zeros_apart_and_nans_alike(dtype, size):
+    a = np.zeros(size, dtype)
+    a[0] = np.nan
+    b = a.copy()
+    assert arrays.same_bits(a[::2], b[::2])
+    b[-1] = -0.0
+    assert not arrays.same_bits(a, b)
 
 
 def test_a_write_spoils_no_later_row_probe_or_run(mode):
@@ -122,17 +142,44 @@ def test_a_saved_dict_that_a_later_call_refills(mode):
     assert_close(run(lambda x: op(op(x)), [2.0], mode=mode)[1][0], [32])
 
 
-def test_a_changed_array_in_a_saved_object_is_an_error(mode):
-    solver = types.SimpleNamespace(work=np.empty(1, np.float32))
+def copies_held_by_forty_steps(table):
+    op = with_gradient(lambda x: (x + 0, (table.T, 1)), lambda op, dy: op.saved[0][0] * dy, saves=True)
+    x = tf.Variable(1.0)
+    with tf.GradientTape() as tape:
+        tracemalloc.start()
+        y = sum(op(x) for _ in range(40))
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    assert_close(tape.gradient(y, x), 40)
+    return round(held / table.nbytes)
 
-    def fwd(x):
-        solver.work[:] = 2 * x
-        return x * x, solver
 
-    op = with_gradient(fwd, lambda op, dy: op.saved.work * dy, saves=True, name="reused")
-    assert_close(run(op, [2.0], mode=mode)[1][0], [4])
-    with raises(ContractError, "reused", "saved has changed"):
-        run(lambda x: op(op(x)), [2.0], mode=mode)
+def test_steps_that_save_one_array_share_one_copy_or_none_if_it_is_read_only():
+    table = VARIED.copy()
+    assert copies_held_by_forty_steps(table) == 1
+    table.flags.writeable = False
+    assert copies_held_by_forty_steps(table) == 0
+
+
+def test_a_mapping_that_is_saved_or_a_keyword_is_not_read(mode):
+    config = configparser.ConfigParser()
+    config.read_string("[model]\nk = 3\nformat = %(asctime)s\n")
+    op = with_gradient(
+        lambda x, settings: (x + 0, (settings, X)),
+        lambda op, dy: op.saved[0].getfloat("model", "k") * dy,
+        saves=True,
+    )
+    assert_close(run(lambda x: op(x, settings=config), X, mode=mode)[1][0], [3, 3])
+
+
+def test_a_gradient_that_works_in_a_large_saved_array_may_run_again():
+    op = with_gradient(
+        lambda x: (x * x, 2 * x), lambda op, dy: np.multiply(op.saved, 3 * dy, out=op.saved), saves=True
+    )
+    x = tf.Variable(VARIED)
+    with tf.GradientTape(persistent=True) as tape:
+        y = op(x)
+    assert_close([tape.gradient(y, x) for _ in range(3)], [6 * VARIED] * 3)
 
 
 def test_a_gradient_that_works_in_its_saved_array_may_run_again(mode):

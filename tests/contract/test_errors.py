@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import types
 
 import numpy as np
@@ -274,6 +275,41 @@ def test_a_tensor_from_numpy_code_names_tf_fn(mode, role):
 def test_numpy_code_in_a_tf_fn_names_the_fix(mode, habit):
     with raises(ContractError, "my op", "Remove tf_fn"):
         run(named(cube_fwd, tf_fn(lambda op, dy: habit(dy))), X, mode=mode)
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [float, np.square, lambda x: x.numpy(), lambda x: x if x else 0, lambda x: math.sin(x), lambda x: [*x]],
+    ids=["float", "ufunc", "numpy", "if", "math", "iteration"],
+)
+def test_so_does_code_that_needs_the_values_of_a_graph_tensor(habit):
+    op = named(cube_fwd, tf_fn(lambda op, dy: habit(hide_shape(dy))))
+    with raises(ContractError, "my op", "Remove tf_fn"):
+        run(op, 1.0, mode="tape_in_function")
+
+
+@pytest.mark.parametrize("slip", [lambda x: x.shpae, lambda x: tf.reshape(x, [7])], ids=["typo", "shape"])
+def test_another_error_in_a_tf_fn_stays_as_it_is(slip):
+    with pytest.raises((AttributeError, ValueError)) as caught:
+        run(named(cube_fwd, tf_fn(lambda op, dy: slip(dy))), X, mode="tape_in_function")
+    assert "Remove tf_fn" not in str(caught.value)
+
+
+def unpacks_one_input(op, dy):
+    (x,) = op.inputs
+    return x * dy
+
+
+@each_language
+@pytest.mark.parametrize(
+    "grad",
+    [lambda op, dy: op.kwargs["n"] * dy, unpacks_one_input, lambda op, dy: op.kwargs.get("n", 2) * dy],
+    ids=["kwargs", "unpacking", "one_gradient"],
+)
+def test_a_setting_that_was_passed_by_position_is_named(mode, code, grad):
+    op = named(lambda x, n=2: x**n, code(grad))
+    with raises(ContractError, "my op", "n was passed by position", "n=..."):
+        run(lambda x: op(x, 3), X, mode=mode)
 
 
 @pytest.mark.parametrize("role", ["fwd", "grad"])

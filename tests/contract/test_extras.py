@@ -109,7 +109,7 @@ def test_with_every_private_import_denied():
 
 @pytest.mark.once
 @pytest.mark.skipif(TF < (2, 1), reason="tf.autodiff.ForwardAccumulator is new in 2.1")
-def test_forward_mode_is_right_or_refused_when_tensorflow_renames_a_frame():
+def test_forward_mode_is_right_or_refused_when_tensorflow_moves_a_function():
     code = """
         import warnings
         import tensorflow as tf
@@ -117,8 +117,9 @@ def test_forward_mode_is_right_or_refused_when_tensorflow_renames_a_frame():
         import tfgrad2
         from tests.contract import public_cases as cases
 
-        method = concrete_function._TapeGradientFunctions._build_functions_for_outputs
-        method.__code__ = method.__code__.replace(co_name="renamed")
+        builder = concrete_function._TapeGradientFunctions
+        moved = builder._build_functions_for_outputs
+        builder._build_functions_for_outputs = lambda *args: moved(*args)
         with warnings.catch_warnings(record=True) as caught:
             for mode in tfgrad2.testing.MODES:
                 cases.check(cases.forward_mode, mode)

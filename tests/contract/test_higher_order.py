@@ -276,3 +276,24 @@ def test_an_op_in_a_stock_gradient_under_two_accumulators():
 def test_a_gradient_that_runs_in_a_callback_may_open_a_tape(mode):
     op = with_gradient(lambda x: (np.sin(x), ()), tf_fn(taped_gradient), saves=True)
     assert_close(run(op, X, mode=mode)[1][0], 5 * np.cos(X))
+
+
+def test_the_name_of_the_calling_function_changes_nothing():
+    clipped = tf_fn(lambda op, dy: tf.clip_by_value(dy, -1, 1) * 2 * op.inputs[0])
+    op = with_gradient(tf_fn(tf.square), clipped, jvp=tf_fn(lambda op, t: 2 * op.inputs[0] * t))
+    traced = tf.function(lambda x: op(x))
+
+    def record_gradients(x):  # TensorFlow has a function of almost this name, which means forward mode.
+        return gradient_of(gradient_of(lambda x: traced(x) ** 2))(x)
+
+    assert_close(record_gradients(tf.constant(X)), [2, 2])
+
+
+@forward_mode
+def test_forward_mode_around_a_traced_loop_does_not_ask_for_the_jvp_that_was_given():
+    op = with_gradient(cube_fwd, cube_grad, jvp=cube_grad, name="cube")
+    with raises(UnsupportedError, "cube", "use in_axes=") as caught:
+        tangent_of(lambda x: tf.map_fn(op, x), "tape_over_function", X)
+    assert "pass jvp=" not in caught.value.message
+    mapped = with_gradient(cube_fwd, cube_grad, jvp=cube_grad, in_axes=0)
+    assert_close(tangent_of(lambda x: mapped(x), "tape_over_function", X), [3, 12])

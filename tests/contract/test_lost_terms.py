@@ -1,82 +1,28 @@
 """Values that reach an op, or leave its gradient, by a way that TensorFlow does not see."""
 
-import functools
-import math
-import types
-
 import numpy as np
 import pytest
-import scipy.special
 import tensorflow as tf
 
-from tests.contract.ops import X, cube_fwd, gradient_of
+from tests.contract.ops import X, cube, cube_fwd, gradient_of
+from tests.contract.test_control_flow import in_cond
 from tests.support import TF, assert_close, raises
 from tfgrad2 import ContractError, UnsupportedError, tf_fn, with_gradient
 from tfgrad2.testing import run
 
-
-class Scaler:
-    def __init__(self, h):
-        self.h = h
-
-    def __call__(self, a):
-        return self.apply(a)
-
-    def apply(self, a):
-        return a * np.asarray(self.h)
-
-
-CLOSURES = {
-    "cell": lambda h: lambda a: np.multiply(a, h),
-    "numpy": lambda h: lambda a: a * h.numpy(),
-    "default": lambda h: lambda a: (lambda b=h: a * np.array(b))(),
-    "dict": lambda h: (lambda d: lambda a: a * np.asarray(d["h"]))({"h": h}),
-    "attribute": lambda h: (lambda o: lambda a: a * np.asarray(o.h))(types.SimpleNamespace(h=h)),
-    "partial": lambda h: functools.partial(np.multiply, h),
-    "method": lambda h: Scaler(h).apply,
-    "object": Scaler,
-}
+GRAPH_MODES = ["tape_in_function", "tape_over_function", "graph"]
 
 
 def fivefold(op, dy):
     return 5 * dy
 
 
-@pytest.mark.parametrize("kind", CLOSURES)
-def test_numpy_code_that_closes_over_a_watched_tensor_is_refused(kind):
-    with raises(ContractError, "closes over a tensor that a tape watches", "positional"):
-        run(lambda x: with_gradient(CLOSURES[kind](3 * x), fivefold)(x), X, mode="eager")
+def test_a_tensor_that_numpy_code_closes_over_is_a_constant():
+    def fn(x):
+        h = 3 * x
+        return with_gradient(lambda a: a * h.numpy(), fivefold)(x)
 
-
-def test_so_it_is_in_a_function_and_for_a_watched_variable():
-    x, w = tf.constant(X), tf.Variable(X, trainable=False)
-    for closed, wrap in [(x, tf.function), (w, lambda f: f)]:
-        with raises(ContractError, "closes over"):
-            with tf.GradientTape() as tape:
-                tape.watch(closed)
-                y = wrap(with_gradient(CLOSURES["numpy"](closed), fivefold))(tf.ones(2))
-            tape.gradient(y, closed)
-
-
-def test_that_tensor_is_no_obstacle_to_a_gradient_that_does_not_pass_the_op():
-    x = tf.Variable(X)
-    with tf.GradientTape() as tape:
-        y = x * tf.stop_gradient(with_gradient(CLOSURES["cell"](2 * x), fivefold)(x))
-    assert_close(tape.gradient(y, x), [2, 8])
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda h: lambda a: a.reshape(h.shape),
-        lambda h: lambda a: a[: len(h)] + np.zeros_like(h),
-        lambda h: (lambda d: lambda a: a * d["k"])({"h": h, "k": 1}),
-        lambda h: CLOSURES["cell"](tf.constant(h.numpy())),
-    ],
-    ids=["shape", "len", "another_key", "constant"],
-)
-def test_a_closure_that_takes_no_watched_value_is_no_obstacle(make):
-    assert_close(run(lambda x: with_gradient(make(3 * x), fivefold)(x), X, mode="eager")[1][0], [5, 5])
+    assert_close(run(fn, X, mode="eager")[1][0], [5, 5])
 
 
 @pytest.mark.parametrize("nest", [lambda f: f, tf.function], ids=["inline", "function"])
@@ -113,26 +59,9 @@ def cube_by(square):
     return with_gradient(cube_fwd, tf_fn(lambda op, dy: dy * 3 * square(op.inputs[0])), name="cube")
 
 
-EAGER_SQUARES = {
-    "numpy": lambda x: x.numpy() ** 2,
-    "ufunc": np.square,
-    "ufunc_callback": lambda x: tf.numpy_function(np.square, [x], x.dtype),
-    "asarray": lambda x: np.asarray(2 * x) * x / 2,
-    "scipy": lambda x: scipy.special.xlogy(x * x, np.float32(np.e)),
-    "float": lambda x: math.pow(float(x), 2),
-}
-
-
-@pytest.mark.parametrize("kind", EAGER_SQUARES)
-def test_a_second_derivative_through_numpy_in_a_tf_fn_is_refused(kind):
-    op = cube_by(EAGER_SQUARES[kind])
-    assert_close(run(op, 2.0, mode="eager")[1][0], 12)
-    with raises(UnsupportedError, "cube", "through NumPy"):
-        run(gradient_of(lambda x: op(x) + x * x), 2.0, mode="eager")
-
-
 @pytest.mark.parametrize("nest", [lambda f: f, tf.function], ids=["inline", "function"])
-def test_so_is_one_through_a_stock_callback(mode, nest):
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_a_graph_refuses_a_second_derivative_through_a_stock_callback(mode, nest):
     assert_close(run(cube_by(nest(stock_square)), X, mode=mode)[1][0], [3, 12])
     op, expected = cube_by(nest(stock_square)), (UnsupportedError, "cube", "through NumPy")
     if nest is tf.function and mode in ("tape_over_function", "graph") and TF < (2, 1):
@@ -180,8 +109,6 @@ def test_forward_mode_needs_only_dy_to_stay_in_tensorflow():
 
     op = cube_by(np.square)
     assert_close(tangent_of(op, "eager", X), [3, 12])
-    with raises(UnsupportedError, "cube"):
-        tangent_of(gradient_of(op), "eager", X)
 
 
 def test_an_eager_hessian_of_a_numpy_gradient_names_its_cause():
@@ -194,32 +121,50 @@ def test_an_eager_hessian_of_a_numpy_gradient_names_its_cause():
         outer.jacobian(g, x)
     with raises(UnsupportedError, "sine: a NumPy gradient") as caught:
         outer.jacobian(scaled, x)
-    assert "StringToNumber" not in str(caught.value)
+    assert "Raised by tfgrad2" not in str(caught.value)
     assert_close(outer.jacobian(unused, x), np.eye(2))
     assert_close(outer.jacobian(weighted, w), np.cos(X))
 
 
-def in_a_list(sink):
-    return lambda x: sink.items.append(x * x) or x
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_a_tensor_that_a_traced_forward_leaves_behind_keeps_its_gradient(mode):
+    def fn(x):
+        log = []
+        return with_gradient(tf_fn(lambda x: log.append(x * x) or x), tf_fn(fivefold))(x) + log[0]
+
+    assert_close(run(fn, X, mode=mode)[1][0], [7, 9])
 
 
-def in_an_attribute(sink):
-    def fwd(x):
-        sink.items = [x * x]
-        return x
+@pytest.mark.parametrize("save", [lambda x, k: k, lambda x, k: k * x], ids=["alone", "with_the_input"])
+def test_the_term_of_a_closed_over_tensor_that_is_only_saved_is_not_lost(mode, save):
+    def op(x, k):
+        fwd = tf_fn(lambda x: (tf.sign(x), save(x, k)))
+        return with_gradient(fwd, tf_fn(lambda op, dy: dy * op.saved), saves=True, name="kept")(x)
 
-    return fwd
+    assert_close(run(lambda x: op(x, tf.constant(3.0)), 1.0, mode=mode)[1][0], 3)
+    with raises(ContractError if mode == "eager" else UnsupportedError, "kept"):
+        run(lambda k: gradient_of(lambda x: op(x, k))(tf.constant(1.0)) + k, 3.0, mode=mode)
 
 
-@pytest.mark.parametrize("leave", [in_a_list, in_an_attribute])
-def test_a_tensor_that_a_forward_leaves_behind_keeps_its_gradient_or_is_refused(mode, leave):
-    def fn(x, use):
-        sink = types.SimpleNamespace(items=[])
-        return with_gradient(tf_fn(leave(sink)), tf_fn(fivefold))(x) + use(sink.items[0])
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+@pytest.mark.parametrize("construct", [lambda op, x: op(x), in_cond], ids=["bare", "cond"])
+def test_a_gradient_that_asks_tf_gradients_for_itself_is_refused(mode, construct):
+    def grad(op, dy):
+        return tf.gradients(op.outputs[0], op.inputs[0], dy)[0], dy
 
-    assert_close(run(lambda x: fn(x, tf.stop_gradient), X, mode=mode)[1][0], [5, 5])
-    if mode == "eager":
-        with raises(ContractError, "left behind", "Make it an output"):
-            run(lambda x: fn(x, tf.identity), X, mode=mode)
-    else:
-        assert_close(run(lambda x: fn(x, tf.identity), X, mode=mode)[1][0], [7, 9])
+    op = with_gradient(tf_fn(lambda x, b: tf.sin(x) + b), tf_fn(grad), name="circular")
+    with raises(ContractError, "circular", "op.forward(*op.inputs)"):
+        run(lambda x: construct(lambda t: op(t, t), x), X, mode=mode)
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_tf_gradients_of_op_forward_may_give_none(mode):
+    grad = tf_fn(lambda op, dy: tf.gradients(op.forward(*op.inputs), list(op.inputs), dy))
+    op = with_gradient(tf_fn(lambda x, unused: x * x), grad)
+    assert_close(run(op, X, X, mode=mode)[1], [2 * X, [0, 0]])
+
+
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_the_refusal_of_a_graph_begins_with_its_reason(mode):
+    with pytest.raises(tf.errors.OpError, match="Name: UnsupportedError: cube: a NumPy gradient"):
+        run(gradient_of(cube), X, mode=mode)

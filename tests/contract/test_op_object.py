@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import pickle
+import sys
 
 import cloudpickle
 import numpy as np
@@ -154,3 +155,22 @@ def test_an_op_keeps_its_gradient_as_the_argument_of_a_tf_function_and_as_one(fw
 def test_a_tensor_is_an_input_whatever_its_parameter_is_called(mode):
     op = with_gradient(lambda cls, box: cls * box, lambda op, dy: (dy * op.inputs[1], dy * op.inputs[0]))
     assert_close(run(op, X, 3 * X, mode=mode)[1], [3 * X, X])
+
+
+@pytest.mark.skipif(
+    sys.version_info < (3, 14), reason="earlier releases of Python evaluate annotations at once"
+)
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    def fwd(x: Array, n: Count = 2) -> Array:  # noqa: F821
+        return x**n
+
+    def grad(op: Op, dy: Array) -> Array:  # noqa: F821
+        return 5 * dy
+
+    def shape(x: Shape) -> Shape:  # noqa: F821
+        return x
+
+    ops = with_gradient(fwd, grad, shape=shape), with_gradient(tf_fn(fwd), tf_fn(grad))
+    for op in (*ops, tf.function(ops[0])):
+        assert_close(run(op, X, mode="eager")[1][0], [5, 5])
+    assert_close(run(tfgrad2.straight_through(fwd), X, mode="eager")[1][0], [1, 1])

@@ -15,6 +15,13 @@ from tfgrad2.errors import ContractError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+#: From Python 3.14, reading a signature evaluates its annotations, which may name what is not imported.
+_UNEVALUATED: dict[str, Any] = {}
+if sys.version_info >= (3, 14):
+    import annotationlib
+
+    _UNEVALUATED["annotation_format"] = annotationlib.Format.FORWARDREF
+
 
 def named_after(function: Callable[..., Any], wrapper: F) -> F:
     """Give `wrapper` the name, docstring and signature of `function`.
@@ -100,7 +107,7 @@ def unmarked(function: Callable[..., Any]) -> Callable[..., Any]:
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
     """None where Python cannot tell. So too for ufuncs, which have one on some NumPy versions only."""
     try:
-        return None if isinstance(function, np.ufunc) else inspect.signature(function)
+        return None if isinstance(function, np.ufunc) else inspect.signature(function, **_UNEVALUATED)
     except (TypeError, ValueError):
         return None
 
@@ -111,6 +118,17 @@ def accepted_by(function: Callable[..., Any], keywords: Mapping[str, Any]) -> di
     parameters: Mapping[str, inspect.Parameter] = {} if signature is None else signature.parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {key: value for key, value in keywords.items() if takes_all or key in parameters}
+
+
+def defaults(signature: inspect.Signature | None, positional: int) -> dict[str, Any]:
+    """The defaults that stay in force after `positional` arguments."""
+    if signature is None:
+        return {}
+    return {
+        p.name: p.default
+        for index, p in enumerate(signature.parameters.values())
+        if p.default is not p.empty and (index >= positional or p.kind is p.KEYWORD_ONLY)
+    }
 
 
 def portable(function: Callable[..., Any]) -> Callable[..., Any]:

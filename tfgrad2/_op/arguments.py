@@ -13,9 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfgrad2._base import structure
+from tfgrad2._base.user_functions import defaults
 from tfgrad2._op import arrays, results
-from tfgrad2._op.call import defaults, input_labels
 from tfgrad2._op.definition import Definition
+from tfgrad2._op.plan import input_labels
 from tfgrad2._tf import autograph, tensors
 from tfgrad2._tf.tensors import is_differentiable
 from tfgrad2.errors import ContractError
@@ -148,8 +149,11 @@ def capture_keywords(definition: Definition, positional: int, keywords: Mapping[
 def _holds_tensor(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype == object and any(map(_holds_tensor, value.flat))
-    if structure.is_container(value):
+    if isinstance(value, (tuple, list, dict, types.MappingProxyType)):
         return any(map(_holds_tensor, structure.children(value)))
+    if structure.is_container(value):  # Another mapping may compute or load each value that is read.
+        stores = getattr(value, "__dict__", {}).values()
+        return any(_holds_tensor(store) for store in stores if isinstance(store, (dict, list)))
     if isinstance(value, (set, frozenset, collections.deque)):
         return any(map(_holds_tensor, value))
     if isinstance(value, (types.SimpleNamespace, argparse.Namespace)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
@@ -12,8 +12,8 @@ import numpy as np
 _ALIGNMENT = 64
 #: Up to this size, NumPy code gets a copy of a tensor, since some libraries ignore the read-only flag.
 COPIED_BYTES = 2**20
-#: A prime, so that moving elements about changes a checksum.
-_COLUMNS = 4093
+#: Up to this size, comparing the bytes of two arrays is quicker than comparing their elements.
+_COMPARED_AS_BYTES = 2**16
 _KINDS = ("bool", "integer", "floating", "complex")
 _KIND_CODES = {"b": "bool", "i": "integer", "u": "integer", "f": "floating", "c": "complex"}
 
@@ -68,6 +68,20 @@ def shielded(value: Any) -> Any:
     return array
 
 
+def all_shielded(values: Sequence[Any]) -> tuple[list[Any], bool]:
+    """`shielded` of each value, and whether any of them is a view."""
+    found, has_views = [], False
+    for value in values:
+        if type(value) is np.ndarray and value.nbytes <= COPIED_BYTES:
+            array = value.copy("K")
+            array.setflags(False)  # type: ignore[call-arg]
+        else:
+            array = shielded(value)
+            has_views = has_views or array.base is not None
+        found.append(array)
+    return found, has_views
+
+
 def read_only_copy(value: Any) -> Any:
     """A read-only copy of any size. Along the axes where a large array is broadcast, so is the copy."""
     array = shielded(value)
@@ -78,18 +92,59 @@ def _compact(array: Any) -> Any:
     return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
-def checksum(array: Any) -> bytes:
-    """Bytes that change when an array's elements do, found in one pass at the speed of memory."""
-    flat = np.ascontiguousarray(_compact(array).ravel("K"))
-    if flat.dtype.hasobject:
-        return flat.tobytes()
-    data = flat.view(np.uint8)
-    rows = data.size // (8 * _COLUMNS)
-    if not rows:
-        return data.tobytes()
-    rows -= rows % 2 == 0  # In an even number of rows, changes of sign would cancel.
-    end = rows * 8 * _COLUMNS
-    return data[:end].view(np.uint64).reshape(rows, _COLUMNS).sum(0).tobytes() + data[end:].tobytes()
+def same_bits(a: Any, b: Any) -> bool:
+    """Whether two arrays hold the same bits, so that NaN equals NaN, and 0.0 differs from -0.0."""
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if a.nbytes > _COMPARED_AS_BYTES and type(a) is np.ndarray and a.dtype.kind == "c":
+        return same_bits(a.real, b.real) and same_bits(a.imag, b.imag)
+    if (
+        a.nbytes > _COMPARED_AS_BYTES
+        and type(a) is np.ndarray
+        and a.itemsize in (1, 2, 4, 8)
+        and not a.dtype.hasobject
+    ):
+        return bool(np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{a.itemsize}")))
+    return a.tobytes() == b.tobytes()
+
+
+class WriteRecord:
+    """What an op's code has been seen to do to large arrays, which are too dear to copy at every call.
+
+    An array is known by its `group`, such as a role, by its place in that group, and by its dtype, rank and
+    memory order. LAPACK works in place for some of these only.
+    """
+
+    def __init__(self) -> None:
+        self._written: set[Any] = set()
+        self._left_alone: set[Any] = set()
+
+    def trusts(self, group: str, place: int, array: Any) -> bool:
+        """Whether a call has left such an array unchanged, and none has written to one."""
+        key = _layout(group, array)
+        return (key, place) in self._left_alone and key not in self._written
+
+    def note(self, group: str, watched: Mapping[int, tuple[Any, Any]]) -> None:
+        """Learn from one call. For some places, `watched` has the array as it was before, and as it is now.
+
+        Code that works in place may well leave a constant array as it is, so that shows nothing by itself.
+        But a `dy` is often all ones: it counts beside another array that varies, unless it is all zeros.
+        """
+        varied, constant = set(), set()
+        for place, (before, after) in watched.items():
+            key, before, after = _layout(group, before), _compact(before), _compact(after)
+            if key in self._written or not same_bits(before, after):
+                self._written.add(key)
+            elif (before.flat[:64] != before.flat[0]).any() or (before != before.flat[0]).any():
+                varied.add((key, place))
+            elif before.flat[0]:
+                constant.add((key, place))
+        keys = {key for key, _ in varied}
+        self._left_alone |= varied | {(key, place) for key, place in constant if key in keys}
+
+
+def _layout(group: str, array: Any) -> tuple[Any, ...]:
+    return group, array.dtype, array.ndim, array.flags.f_contiguous
 
 
 def cast(array: Any, dtype: Any) -> Any:
@@ -148,6 +203,14 @@ def take(values: list[Any], index: int) -> Any:
     private = aligned(array.shape, array.dtype)
     private[...] = array
     return private
+
+
+def is_ready(values: list[Any], index: int, shape: Any, dtype: Any) -> bool:
+    """Whether `values[index]` can become a tensor of this shape and dtype as it is."""
+    if sys.getrefcount(values[index]) != UNSHARED or type(values[index]) is not np.ndarray:
+        return False
+    array = values[index]
+    return array.dtype is dtype and array.shape == shape and array.flags.owndata and not dtype.hasobject
 
 
 def _references(values: list[Any], index: int) -> int:

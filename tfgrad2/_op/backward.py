@@ -1,15 +1,37 @@
-"""The backward pass of one call, and its derivative for `dy`, which is how TensorFlow gets forward mode."""
+"""The backward pass of one call.
+
+Usually it just runs `grad`. The rest of this file is for when something may differentiate the gradients in
+turn. They depend on two kinds of operand:
+
+- the *values*, which are the op's inputs, outputs and saved tensors. A second derivative needs these.
+- the *dys*. A second derivative may need these too. And TensorFlow gets forward mode from them: a backward
+  pass maps `dy` to `dy J`, so differentiating it for `dy`, with a tangent `t` as the cotangent, gives `J t`.
+  That is called transposing it.
+
+Each such derivative has to be right or an error:
+
+=========  ========  ====================  =================================================================
+grad       jvp       for the values        for the dys
+=========  ========  ====================  =================================================================
+NumPy      none      an error              an error
+NumPy      given     an error              `jvp`
+`tf_fn`    none      TensorFlow's own      TensorFlow's own; in forward mode, tested for being linear
+`tf_fn`    given     TensorFlow's own      TensorFlow's own in reverse mode; `jvp` in forward mode
+=========  ========  ====================  =================================================================
+
+In eager code, the saved object of NumPy code is no tensor. It travels beside the values, in the list `boxes`.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
 from tfgrad2 import routes
 from tfgrad2._base import observers, structure
-from tfgrad2._op import callback, guard, tensor_code, transpose
+from tfgrad2._op import guard, numpy_call, tensor_call, transpose
 from tfgrad2._op.plan import Plan
 from tfgrad2._tf import graph_state, tape
 from tfgrad2._tf.purpose import Purpose
@@ -23,152 +45,169 @@ def backward(
     linked: list[Any],
     outputs: list[Any],
     dys: list[Any],
-    why: Purpose,
+    purpose: Purpose,
     skipped: tuple[int, ...] = (),
 ) -> list[Any]:
-    """The gradients for a link's inputs, which are the op's and then the saved tensors.
+    """A gradient or None for each of `linked`, which is the op's inputs and then its saved tensors.
 
-    `boxes` holds the saved object of an eager call, which is no tensor.
+    `skipped` holds the indices of the inputs that the tape does not watch.
     """
-    if skipped and why is Purpose.REVERSE and observers.of_ops is None:
+    # A pass that may be transposed, or that is being recorded for a proof, needs all its gradients.
+    if skipped and purpose is Purpose.REVERSE and observers.of_ops is None:
         plan = plan.skipping(skipped)
-    count, definition = len(plan.float_inputs), plan.call.definition
-    inputs, kept = linked[:count], linked[count:]
-    if kept and definition.saves_object and not is_eager(kept[0]):
-        kept = [callback.pinned(plan.call.name, kept[0])]
-    values = [*inputs, *outputs, *kept]
-    seeds = [dense(dy, y) for dy, y, is_float in zip(dys, outputs, plan.float_outputs) if is_float]
-    if observers.of_ops is None or why is Purpose.DUMMY:
-        gradients = _gradients(plan, values, boxes, seeds, why)
+    count, definition = len(plan.float_inputs), plan.definition
+    inputs, saved = linked[:count], linked[count:]
+    if saved and definition.saves_object and not is_eager(saved[0]):
+        saved = [numpy_call.pinned(plan.name, saved[0])]
+    values = [*inputs, *outputs, *saved]
+    if observers.of_ops is None or purpose is Purpose.DUMMY:
+        gradients = _gradients(plan, values, boxes, dys, purpose)
     else:
         again = functools.partial(_call_again, plan)
-        compute = functools.partial(_gradients, plan, values, boxes, seeds, why)
-        gradients = observers.of_ops(again, definition.fwd, definition.grad, inputs, outputs, dys, compute)
-    return gradients + [None] * len(kept)
-
-
-def _gradients(plan: Plan, values: list[Any], boxes: list[Any], seeds: list[Any], why: Purpose) -> list[Any]:
-    if tape.could_differentiate():
-        found = _differentiable_gradients(plan, values, boxes, seeds, why)
-    else:
-        found = _run(plan, "grad", values + boxes + seeds)
-    return found if len(found) == len(plan.float_inputs) else structure.combine(plan.float_inputs, found)
+        gradients = _gradients(plan, values, boxes, dys, purpose)
+        gradients = observers.of_ops(again, definition.fwd, definition.grad, inputs, outputs, dys, gradients)
+    return gradients + [None] * len(saved)
 
 
 def _call_again(plan: Plan, *inputs: Any) -> Any:
-    return plan.rerun(*structure.unflatten(plan.call.inputs, inputs))
+    in_axes = None if plan.axes is None else plan.definition.in_axes
+    return plan.apply(in_axes, *structure.unflatten(plan.inputs, inputs))
 
 
-def _run(plan: Plan, role: str, operands: list[Any], problem: Exception | None = None) -> list[Any]:
-    """Run "grad" or "jvp" on a kernel's operands, and return a kernel's results."""
-    if role not in plan.callbacks:
-        return tensor_code.derivative(plan, role, operands)
-    if plan.compiled:
-        raise callback.xla_error(plan.call.name, role)
-    return callback.run(plan.kernel(role), operands, problem)
-
-
-def _guarded(plan: Plan, role: str, operands: list[Any]) -> list[Any]:
-    """`_run`. Nothing can differentiate a callback, so that is refused."""
-    if role not in plan.callbacks:
-        return _run(plan, role, operands)
-    problem = guard.error(plan.call.name, role)
-    # A SavedModel can hold the gradient of a link only.
-    if plan.call.definition.export_name is None and guard.can_refuse_on_op():
-        return _run(plan, role, operands, problem)
-    return guard.refuse(plan.call.name, problem, _run(plan, role, operands), operands)
-
-
-def _differentiable_gradients(
-    plan: Plan, values: list[Any], boxes: list[Any], seeds: list[Any], why: Purpose
-) -> list[Any]:
-    """The gradients, such that each derivative of them is right or an error."""
-    name, has_jvp = plan.call.name, plan.call.definition.jvp is not None
-    if graph_state.in_stored_gradient():
-        # Forward mode would transpose grad, instead of using jvp.
-        seeds = guard.refuse(name, guard.error(name, "stored"), seeds, seeds) if has_jvp else seeds
-        return _guarded(plan, "grad", values + seeds)
-    if why is Purpose.DUMMY:
+def _gradients(plan: Plan, values: list[Any], boxes: list[Any], dys: list[Any], purpose: Purpose) -> Any:
+    """One gradient per input, with None for those that are not floating or complex."""
+    outputs = values[len(plan.float_inputs) :]
+    dys = [dense(dy, y) for dy, y, is_float in zip(dys, outputs, plan.float_outputs) if is_float]
+    if not tape.could_differentiate():
+        found = _run(plan, "grad", values + boxes + dys)
+    elif graph_state.in_stored_gradient():
+        found = _gradients_for_a_saved_model(plan, values, dys)
+    elif purpose is Purpose.DUMMY:  # Only the transpose will be used, so zeros can stand in for grad.
         zeros = [tf.zeros_like(x) for x, is_float in zip(values, plan.float_inputs) if is_float]
-        return _with_tangents(plan, zeros, None, values, boxes, seeds)
-    if "grad" in plan.callbacks and has_jvp:
-        # The gate's gradient runs only when the values' is asked for, which in forward mode it is not.
-        (gate,) = guard.refuse(name, guard.error(name, "grad"), [tf.zeros([])], values)
-        return _with_tangents(plan, _run(plan, "grad", values + boxes + seeds), [gate], values, boxes, seeds)
-    if "grad" in plan.callbacks or why is Purpose.REVERSE:
-        return _guarded(plan, "grad", values + boxes + seeds)
+        found = _with_tangents_for_dys(plan, zeros, values, boxes, dys)
+    elif "grad" in plan.definition.callbacks:
+        found = _numpy_gradients(plan, values, boxes, dys)
+    else:
+        found = _tf_fn_gradients(plan, values, dys, purpose)
+    return found if len(found) == len(plan.float_inputs) else structure.combine(plan.float_inputs, found)
+
+
+def _run(plan: Plan, role: str, operands: list[Any]) -> list[Any]:
+    """Run "grad" or "jvp". The operands and the results are those of a `Kernel`."""
+    module = numpy_call if role in plan.definition.callbacks else tensor_call
+    return module.derivative(plan, role, operands)
+
+
+def _run_guarded(plan: Plan, role: str, operands: list[Any]) -> list[Any]:
+    """`_run`, such that differentiating the results of NumPy code is an error."""
+    if role not in plan.definition.callbacks:
+        return _run(plan, role, operands)
+    problem = guard.error(plan.name, role)
+    # The callback's own gradient can be the error. A SavedModel would not hold that, but needs a link.
+    if plan.definition.export_name is None and guard.can_refuse_on_op():
+        return numpy_call.derivative(plan, role, operands, problem)
+    return guard.refuse(plan.name, problem, _run(plan, role, operands), operands)
+
+
+def _gradients_for_a_saved_model(plan: Plan, values: list[Any], dys: list[Any]) -> list[Any]:
+    """A stored gradient function cannot hold `jvp`. Once loaded, it must not be transposed in its place."""
+    if plan.definition.jvp is not None:
+        dys = guard.refuse(plan.name, guard.error(plan.name, "stored"), dys, dys)
+    return _run_guarded(plan, "grad", values + dys)
+
+
+def _numpy_gradients(plan: Plan, values: list[Any], boxes: list[Any], dys: list[Any]) -> list[Any]:
+    """The first two rows of the table."""
+    if plan.definition.jvp is None:
+        return _run_guarded(plan, "grad", values + boxes + dys)
+    # The gate is a scalar between the gradients and the values, whose own gradient is the error. Forward mode
+    # asks for no derivative for the values, so it does not reach the gate.
+    (gate,) = guard.refuse(plan.name, guard.error(plan.name, "grad beside jvp"), [tf.zeros([])], values)
+    gradients = _run(plan, "grad", values + boxes + dys)
+    return _with_tangents_for_dys(
+        plan, gradients, values, boxes, dys, [gate], lambda cotangents: [refusal.signal(cotangents)]
+    )
+
+
+def _tf_fn_gradients(plan: Plan, values: list[Any], dys: list[Any], purpose: Purpose) -> list[Any]:
+    """The last two rows of the table."""
+    if purpose is Purpose.REVERSE:
+        return _run(plan, "grad", values + dys)
+    # This is the backward pass of a function, which TensorFlow may transpose.
     with tape.beside_forward_mode():
-        if why is Purpose.FORWARD and has_jvp:
-            found = _run(plan, "grad", values + [tf.stop_gradient(seed) for seed in seeds])
+        if purpose is Purpose.FORWARD and plan.definition.jvp is not None:
+            found = _run(plan, "grad", values + [tf.stop_gradient(dy) for dy in dys])
             found = [tf.convert_to_tensor(gradient) for gradient in found]
-            return _with_tangents(plan, found, found, values, boxes, seeds)
-        found = _run(plan, "grad", values + seeds)
-    return guard.on_floats(lambda floats: _with_check(plan, floats, values, seeds, why), found)
+            return _with_tangents_for_dys(plan, found, values, [], dys, found, lambda cotangents: cotangents)
+        found = _run(plan, "grad", values + dys)
+    return guard.on_floats(lambda floats: _with_tested_transpose(plan, floats, values, dys, purpose), found)
 
 
-def _with_tangents(
+def _with_tangents_for_dys(
     plan: Plan,
     gradients: list[Any],
-    onward: list[Any] | None,
     values: list[Any],
     boxes: list[Any],
-    seeds: list[Any],
+    dys: list[Any],
+    toward_values: Sequence[Any] = (),
+    send: Callable[[list[Any]], list[Any]] = lambda cotangents: [],
 ) -> list[Any]:
-    """The gradients, with the op's tangents as their derivative for the seeds.
+    """The same gradients, whose derivative for the dys is now computed by `_tangents`.
 
-    Their derivative for the values goes `onward`: to the gradients as they were, to a gate, or for a dummy
-    pass nowhere.
+    Their derivative for the values goes on through the tensors `toward_values`, which get `send(cotangents)`.
+    A dummy pass has no such tensors.
     """
-    start = len(onward or ())
+    start, end = len(toward_values), len(toward_values) + len(values)
 
-    def derivative(linked: list[Any], outputs: list[Any], cotangents: list[Any], why: Purpose) -> list[Any]:
-        if onward is None and why is Purpose.DUMMY:  # An outer accumulator has met the dummy's zeros.
-            return [None] * len(values) + [tf.zeros_like(seed) for seed in linked[len(values) :]]
-        tangents = list(map(dense, cotangents, outputs))
-        passed = [] if onward is None else tangents if onward is gradients else [refusal.signal(tangents)]
-        own, like = linked[start : start + len(values)], linked[start + len(values) :]
-        return [*passed, *[None] * len(values), *_tangents(plan, own, boxes, tangents, like)]
+    def derivative(linked: list[Any], outputs: list[Any], cotangents: list[Any], purpose: Purpose) -> Any:
+        values, dys = linked[start:end], linked[end:]
+        if start == 0 and purpose is Purpose.DUMMY:  # An outer accumulator has met the dummy's zeros.
+            return [None] * len(values) + [tf.zeros_like(dy) for dy in dys]
+        cotangents = list(map(dense, cotangents, outputs))
+        return [*send(cotangents), *[None] * len(values), *_tangents(plan, values, boxes, cotangents, dys)]
 
-    return routes.attach_within_backward(
-        plan.call.name, gradients, (onward or []) + values + seeds, derivative
-    )
+    return routes.attach_within_backward(plan.name, gradients, [*toward_values, *values, *dys], derivative)
 
 
 def _tangents(plan: Plan, values: list[Any], boxes: list[Any], tangents: list[Any], like: list[Any]) -> Any:
     """The outputs' tangents, shaped as `like`, from the inputs': by `jvp`, or by transposing `grad`."""
-    name = plan.call.name
-    if not plan.is_transposable:
-        return refusal.zeros_or_error(guard.error(name, "grad"), like, tangents, plan.compiled)
-    if "jvp" in plan.callbacks:
-        return _guarded(plan, "jvp", values + boxes + tangents)
-    # The accumulator at work does not see these copies, so it will not follow the user's code in a circle.
+    definition = plan.definition
+    if not definition.has_forward_mode:
+        return refusal.zeros_or_error(guard.error(plan.name, "grad"), like, tangents, plan.compiled)
+    if "jvp" in definition.callbacks:
+        return _run_guarded(plan, "jvp", values + boxes + tangents)
+    # The running accumulator does not see these copies, so it will not follow the user's code in a circle.
     values, tangents = ([tf.identity(tensor) for tensor in tensors] for tensors in (values, tangents))
     with tape.beside_forward_mode():
-        if plan.call.definition.jvp is not None:
+        if definition.jvp is not None:
             return _run(plan, "jvp", values + tangents)
-        found, is_wrong = transpose.of(lambda seeds: _run(plan, "grad", values + seeds), like, tangents)
+        found, is_wrong = transpose.of(lambda dys: _run(plan, "grad", values + dys), like, tangents)
         alarm = [is_wrong * tf.stop_gradient(refusal.signal(tangents))]
-        zeros = refusal.zeros_or_error(guard.error(name, "nonlinear"), like, alarm, plan.compiled)
+        zeros = refusal.zeros_or_error(guard.error(plan.name, "nonlinear"), like, alarm, plan.compiled)
         return [tangent + zero for tangent, zero in zip(found, zeros)]
 
 
-def _with_check(
-    plan: Plan, gradients: list[Any], values: list[Any], seeds: list[Any], first: Purpose
+def _with_tested_transpose(
+    plan: Plan, gradients: list[Any], values: list[Any], dys: list[Any], built_for: Purpose
 ) -> list[Any]:
-    """A `tf_fn`'s gradients in a function. If TensorFlow transposes them, it must get the tangents."""
-    count, has_jvp = len(gradients), plan.call.definition.jvp is not None
-    problem = guard.error(plan.call.name, "shared" if has_jvp else "nonlinear")
+    """The same gradients, with TensorFlow's own derivatives, and a test for when it transposes them.
 
-    def derivative(linked: list[Any], outputs: list[Any], cotangents: list[Any], why: Purpose) -> list[Any]:
-        cotangents = list(map(dense, cotangents, outputs))
-        if first is Purpose.SHARED and why in (Purpose.REVERSE, Purpose.SHARED):
-            return cotangents + [None] * (len(linked) - count)
-        own, like = [tf.stop_gradient(v) for v in linked[count : count + len(values)]], linked[-len(seeds) :]
-        jvp = (lambda tangents: _run(plan, "jvp", own + tangents)) if has_jvp else None
+    The test raises if the transpose is not the op's forward mode: if `grad` is not linear in `dy`, or does
+    not agree with `jvp`. `built_for` is the purpose of the pass that made the gradients.
+    """
+    start, end, has_jvp = len(gradients), len(gradients) + len(values), plan.definition.jvp is not None
+    problem = guard.error(plan.name, "shared" if has_jvp else "nonlinear")
+
+    def derivative(linked: list[Any], outputs: list[Any], cotangents: list[Any], purpose: Purpose) -> Any:
+        cotangents = list(map(dense, cotangents, outputs))  # They pass on to the gradients unchanged.
+        if built_for is Purpose.SHARED and purpose in (Purpose.REVERSE, Purpose.SHARED):  # A second order.
+            return cotangents + [None] * (len(linked) - start)
+        values, like = [tf.stop_gradient(value) for value in linked[start:end]], linked[end:]
+        jvp = (lambda tangents: _run(plan, "jvp", values + tangents)) if has_jvp else None
         with tape.beside_forward_mode():
-            is_wrong = transpose.of(lambda seeds: _run(plan, "grad", own + seeds), like, None, jvp)[1]
+            is_wrong = transpose.of(lambda dys: _run(plan, "grad", values + dys), like, None, jvp)[1]
         zeros = refusal.zeros_or_error(problem, like, [is_wrong * refusal.signal(cotangents)], plan.compiled)
         return cotangents + [None] * len(values) + zeros
 
-    inputs = gradients + values + seeds
-    return routes.attach_within_backward(plan.call.name, gradients, inputs, derivative, asks_purpose=True)
+    linked = gradients + values + dys
+    return routes.attach_within_backward(plan.name, gradients, linked, derivative, asks_purpose=True)

@@ -33,7 +33,7 @@ class Definition:
     grad: Callable[..., Any]
     jvp: Callable[..., Any] | None
     signature: inspect.Signature | None
-    rule: rules.ShapeRule | None  # None for a tf_fn forward without shape=.
+    shape: rules.ShapeRule | None  # None for a tf_fn forward without shape=.
     dtypes: Any
     compute_dtype: Any
     saves: bool
@@ -44,9 +44,10 @@ class Definition:
     stateful: bool
     export_name: str | None
     lock: Any  # Keeps the calls of a stateful op apart. Re-entrant, so that an op can call itself eagerly.
+    #: Those of "fwd", "grad" and "jvp" that run outside the graph, as kernels.
+    callbacks: frozenset[str]
     identity: str = field(default_factory=lambda: uuid.uuid4().hex)  # Shared with unpickled copies.
-    #: What calls have shown about the user's code, so that later ones need not find out again.
-    findings: dict[Any, Any] = field(default_factory=dict)
+    writes: arrays.WriteRecord = field(default_factory=arrays.WriteRecord)
 
     @property
     def saves_object(self) -> bool:
@@ -54,17 +55,8 @@ class Definition:
         return self.saves and not is_tf_fn(self.fwd)
 
     @property
-    def is_transposable(self) -> bool:
-        """Whether the op can have forward mode."""
-        return self.jvp is not None or not self.is_callback("grad")
-
-    def is_callback(self, role: str) -> bool:
-        """Whether "fwd", "grad" or "jvp" runs outside the graph.
-
-        A graph cannot know the structure of what a NumPy `fwd` will save, so a `tf_fn` that reads it runs
-        eagerly inside a callback.
-        """
-        return not is_tf_fn(getattr(self, role)) or (self.saves_object and not self.saves_handle)
+    def has_forward_mode(self) -> bool:
+        return self.jvp is not None or "grad" not in self.callbacks
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -72,7 +64,7 @@ class Definition:
 
     @property
     def has_callback(self) -> bool:
-        return any(map(self.is_callback, self.roles))
+        return bool(self.callbacks)
 
 
 class DefinedOp(Wrapper):
@@ -96,7 +88,7 @@ def define(fwd: Any, grad: Any, given: dict[str, Any]) -> Definition:
     try:
         options["jvp"] = _jvp(grad, options["jvp"])
         _check(fwd, grad, **options)
-        rule = None if options["shape"] is None and is_tf_fn(fwd) else rules.parse(options["shape"])
+        shape = None if options["shape"] is None and is_tf_fn(fwd) else rules.parse(options["shape"])
         dtypes = rules.parse_dtypes(options["dtype"])
         compute_dtype = _compute_dtype(options["compute_dtype"], (fwd, grad, options["jvp"] or fwd))
     except ContractError as error:
@@ -106,13 +98,22 @@ def define(fwd: Any, grad: Any, given: dict[str, Any]) -> Definition:
         fwd=fwd,
         grad=grad,
         signature=signature_of(unmarked(fwd)),
-        rule=rule,
+        shape=shape,
         dtypes=dtypes,
         saves_handle=options["saves_handle"],
         compute_dtype=compute_dtype,
+        callbacks=_callbacks(fwd, grad, options),
         lock=threading.RLock() if options["stateful"] else None,
         **{key: options[key] for key in ("jvp", "saves", "in_axes", "vectorized", "stateful", "export_name")},
     )
+
+
+def _callbacks(fwd: Any, grad: Any, options: dict[str, Any]) -> frozenset[str]:
+    # A graph cannot know the structure of what a NumPy fwd will save, so a tf_fn that reads it runs eagerly
+    # inside a callback.
+    reads_object = options["saves"] and not is_tf_fn(fwd) and not options["saves_handle"]
+    given = {"fwd": fwd, "grad": grad, "jvp": options["jvp"]}.items()
+    return frozenset(role for role, f in given if f is not None and (reads_object or not is_tf_fn(f)))
 
 
 def _jvp(grad: Any, jvp: Any) -> Any:

@@ -22,9 +22,12 @@ _HIGHER_ORDER = (
 )
 _REASONS = {
     "grad": f"a NumPy gradient cannot be differentiated again. {_HIGHER_ORDER} For forward mode, pass jvp=.",
+    "grad beside jvp": f"a NumPy gradient cannot be differentiated again. {_HIGHER_ORDER} Forward mode "
+    "around a traced loop, such as that of tf.map_fn, asks for this too: use in_axes= in place of the loop, "
+    "or run it eagerly.",
     "jvp": "a NumPy jvp cannot be differentiated again. Write it in TensorFlow and mark it with tf_fn.",
-    "numpy": "its tf_fn takes a tensor through NumPy (.numpy(), a NumPy function or tf.numpy_function), "
-    f"which cannot be differentiated again. Use TensorFlow ops, or tf.stop_gradient. {_HIGHER_ORDER}",
+    "numpy": "its tf_fn takes a tensor through NumPy, by tf.numpy_function, which cannot be differentiated "
+    f"again. Use TensorFlow ops, or tf.stop_gradient. {_HIGHER_ORDER}",
     "saved": "op.saved cannot be differentiated. For a higher order, compute that value from op.inputs or "
     "op.outputs in the tf_fn gradient. For forward mode, pass jvp=.",
     "stored": "a SavedModel does not hold jvp=, so the loaded gradient has no derivative for dy.",
@@ -80,12 +83,11 @@ def refuse_terms(
     problem: Exception,
     values: Sequence[Any],
     sources: Sequence[Any],
-    is_lost: Callable[[Any], bool] = lambda source: True,
 ) -> list[Any]:
     """`values` with their own derivative, which is an error for the sources whose terms it would lack.
 
     Each source has a gate of its own, whose gradient runs only if that source is watched or, in a graph,
-    asked for. `is_lost` is not called before then.
+    asked for.
     """
     sources, compiled = _floats(sources), graph_state.in_xla()
     if not sources or graph_state.in_stored_gradient():
@@ -93,15 +95,14 @@ def refuse_terms(
 
     def gate(source: Any) -> Any:
         def backward(inputs: list[Any], _: list[Any], signals: list[Any], why: Any) -> list[Any]:
-            signals = signals if is_lost(source) else [tf.zeros([])]
             return refusal.zeros_or_error(problem, inputs, signals, compiled)
 
         return routes.attach_within_backward(name, [tf.zeros([])], [source], backward, any_shape=True)[0]
 
     def backward(linked: list[Any], outputs: list[Any], cotangents: list[Any], why: Any) -> list[Any]:
         cotangents, gates = list(map(dense, cotangents, outputs)), linked[len(outputs) :]
-        signal = refusal.signal(cotangents) if any(map(is_lost, sources)) else None
-        return cotangents + [None if signal is None else signal + tf.zeros_like(gate) for gate in gates]
+        signal = refusal.signal(cotangents)
+        return cotangents + [signal + tf.zeros_like(gate) for gate in gates]
 
     def guarded(floats: list[Any]) -> list[Any]:
         inputs = floats + list(map(gate, sources))

@@ -1,86 +1,233 @@
-"""A plan: a call whose outputs are known, with its kernels. Calls that look alike share one."""
+"""The plan of a call: all that is known of it beside the values of its tensors. Like calls share one."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import warnings
 import weakref
-from typing import Any, Callable, Hashable, Mapping, MutableMapping, Optional, Sequence, Tuple
+from typing import Any, Callable, Hashable, Mapping, MutableMapping, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from tfgrad2._base import structure
-from tfgrad2._op import arrays, closures, saved, shortcut
-from tfgrad2._op.batches import Map
-from tfgrad2._op.call import Call
-from tfgrad2._op.numpy_code import Derivative, Example, Primal
-from tfgrad2._tf import graph_state, tape
+from tfgrad2._base.user_functions import defaults
+from tfgrad2._op import arrays
+from tfgrad2._op.definition import Definition
+from tfgrad2._op.results import fresh
+from tfgrad2._tf import graph_state
 from tfgrad2._tf.tensors import FAST_PATH, is_eager, static_shape
 from tfgrad2.errors import ContractError
-from tfgrad2.op import DerivedGradient
-from tfgrad2.shapes import dims
+from tfgrad2.op import Op
+from tfgrad2.shapes import dims, rules
 from tfgrad2.shapes.dims import Shape, Spec
-from tfgrad2.shapes.rules import Unprobed
 
-Axes = Optional[Tuple[Optional[int], ...]]
-
-#: Seconds to wait for an op's lock before warning.
-PATIENCE = 10.0
-
+#: How many plans an op keeps for eager code, and for each trace.
 _KEPT = 64
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-#: What an unknown dimension is tried at.
-_PROBE_SIZES = (8, 12)
 
 
 class Plan:
-    """All that a call needs beside its tensors.
+    """One signature of an op. Under `in_axes=`, its shapes are those of one example.
+
+    It is complete once `set_outputs` has been called: before NumPy code runs, or after a `tf_fn` has.
 
     Attributes:
-        axes: `in_axes` for each input tensor, if the kernels map over them.
+        bound: A method's `self`, or nothing.
+        keywords: Those that the caller gave. `kwargs` also has the defaults.
+        inputs: The positional arguments, with a `Spec` for each tensor. `outputs` and `saved`, which is what
+            a `tf_fn` forward saved, are alike.
+        axes: `in_axes` for each input tensor, if the kernels loop over them.
+        apply: `apply(in_axes, *args)` calls the op again, with the same keywords.
         compiled: Whether the forward was traced for XLA. Its backward is traced later, without that context.
-        rerun: Calls the op again on tensors, with the same keywords.
         float_inputs: For each input tensor, whether it is floating or complex. `float_outputs` likewise.
-        callbacks: Those of "fwd", "grad" and "jvp" that run as kernels.
+        skipped: The indices of the input tensors whose gradient is not wanted; see `skipping`.
+        kernels: Those made so far, by role.
     """
 
-    def __init__(self, call: Call, axes: Axes, compiled: bool, rerun: Callable[..., Any]) -> None:
-        self.call, self.axes, self.compiled, self.rerun = call, axes, compiled, rerun
-        self.float_inputs, self.float_outputs = (
-            [arrays.is_differentiable(spec.dtype) for spec in structure.flatten(specs)]
-            for specs in (call.inputs, call.outputs)
-        )
-        self.is_differentiable = any(self.float_inputs) and any(self.float_outputs)
-        self.is_transposable = call.definition.is_transposable
-        self.build_outputs = structure.builder(call.outputs)
-        self.callbacks = frozenset(filter(call.definition.is_callback, call.definition.roles))
-        self._kernels: dict[str, Kernel] = {}
+    def __init__(
+        self,
+        definition: Definition,
+        bound: tuple[Any, ...],
+        keywords: Mapping[str, Any],
+        inputs: tuple[Any, ...],
+        axes: tuple[int | None, ...] | None = None,
+        apply: Any = None,
+    ) -> None:
+        self.definition, self.name = definition, definition.name
+        self.bound, self.keywords, self.inputs, self.axes, self.apply = bound, keywords, inputs, axes, apply
+        self.kwargs = {**defaults(definition.signature, len(bound) + len(inputs)), **keywords}
+        self.compiled = graph_state.in_xla()
+        self.float_inputs = _are_floats(inputs)
+        self.needs_gradient = structure.unflatten(inputs, self.float_inputs)
+        self.skipped: tuple[int, ...] = ()
+        self.kernels: dict[str, Any] = {}
         self._skipping: dict[tuple[int, ...], Plan] = {}
-        self._may_close_over = True
+
+    def set_outputs(self, outputs: Any, saved: Any = None) -> None:
+        self.outputs, self.saved = outputs, saved
+        self.float_outputs = _are_floats(outputs)
+        self.is_differentiable = any(self.float_inputs) and any(self.float_outputs)
+        self.build_outputs = structure.builder(outputs)
+
+    def copy(self) -> Plan:
+        """This plan without its kernels. A kernel holds such a copy, since a cycle would be freed late."""
+        plan = Plan.__new__(Plan)
+        vars(plan).update(vars(self), kernels={}, _skipping={})
+        return plan
 
     def skipping(self, skipped: tuple[int, ...]) -> Plan:
+        """This plan for a backward pass that wants no gradient for the input tensors at these indices."""
         if skipped not in self._skipping:
-            call = dataclasses.replace(self.call, skipped=skipped)
-            self._skipping[skipped] = Plan(call, self.axes, self.compiled, self.rerun)
+            plan = self.copy()
+            needs = [is_float and index not in skipped for index, is_float in enumerate(self.float_inputs)]
+            plan.skipped, plan.needs_gradient = skipped, structure.unflatten(self.inputs, needs)
+            self._skipping[skipped] = plan
         return self._skipping[skipped]
 
-    def watched_by_closure(self) -> Sequence[Any]:
-        """The watched tensors that NumPy's `fwd` can reach without receiving them."""
-        if not self._may_close_over or not tape.could_possibly_record():
-            return ()
-        reached = closures.reached(self.call.definition.fwd, self.call.bound)[0]
-        self._may_close_over = not closures.are_libraries(reached)
-        return tape.watched_among(reached)
+    def make_op(self, inputs: Any, outputs: Any, saved: Any, forward: Callable[..., Any]) -> Op:
+        """The first argument of `grad` or `jvp`."""
+        op = Op.__new__(Op)  # The constructor of a frozen dataclass takes four times as long.
+        op.__dict__.update(
+            inputs=inputs,
+            outputs=outputs,
+            kwargs=fresh(self.kwargs) if self.kwargs else {},
+            saved=saved,
+            name=self.name,
+            instance=self.bound[0] if self.bound else None,
+            forward=forward,
+            needs_gradient=self.needs_gradient,
+        )
+        return op
 
-    def kernel(self, role: str) -> Kernel:
-        if role not in self._kernels:
-            self._kernels[role] = Kernel.over_axes(self.call, role, self.axes)
-        return self._kernels[role]
+    def output_tuple(self, outputs: Any) -> tuple[Any, ...]:
+        """Something in the structure of the outputs, with one entry per output."""
+        return tuple(outputs) if isinstance(self.outputs, (tuple, list)) else (outputs,)
+
+    def result_specs(self, role: str) -> tuple[Any, ...]:
+        """The `Spec`s that the result of "grad" or "jvp" is shaped like."""
+        return self.inputs if role == "grad" else self.output_tuple(self.outputs)
+
+    def seed_specs(self, role: str) -> tuple[Any, ...]:
+        """The `Spec`s that the `dys` of "grad", or the tangents of "jvp", are shaped like."""
+        return self.result_specs("jvp" if role == "grad" else "grad")
+
+    def fill_saved(self, values: Sequence[Any]) -> Any:
+        """What a `tf_fn` forward saved, with `values` in the places of its tensors."""
+        leaves = structure.flatten(self.saved)
+        mask = [isinstance(leaf, Spec) for leaf in leaves]
+        filled = structure.combine(mask, values, structure.partition(leaves, mask)[1])
+        return structure.unflatten(self.saved, filled)
+
+    def declared_outputs(self, shapes: Sequence[Shape] | None = None) -> Any:
+        """The outputs as `shape=` and `dtype=` declare them, for this plan's input shapes or for others."""
+        inputs = self.inputs if shapes is None else structure.unflatten(self.inputs, map(Spec, shapes))
+        rule = self.definition.shape
+        try:
+            specs = Spec(None) if rule is None else rule.infer(inputs, self.kwargs, self.bound)
+            dtypes = self.definition.dtypes
+            if callable(dtypes):
+                dtypes = rules.parse_dtypes(dtypes(*(spec.dtype for spec in structure.flatten(self.inputs))))
+            return rules.with_dtypes(specs, dtypes)
+        except ContractError as error:
+            given = dims.show_all([spec.shape for spec in structure.flatten(inputs)])
+            raise ContractError(
+                f"{self.name}: {error}. The inputs have the shapes {given or 'of no tensor'}; "
+                "shape= says how the outputs follow from them."
+            ) from error.__cause__
+
+    def check_shared_dimensions(self, shapes: Sequence[Shape]) -> None:
+        """Check that a dimension which `shape=` names in several outputs has one size."""
+        try:
+            if self.definition.shape is not None:
+                self.definition.shape.check_results(shapes)
+        except ContractError as error:
+            raise ContractError(f"{self.name}: {error}. Fix fwd or shape=.") from None
+
+    def core_ranks(self) -> Sequence[int] | None:
+        """How the inputs broadcast; see `ShapeRule.core_ranks`."""
+        shapes = [spec.shape for spec in structure.flatten(self.inputs)]
+        if self.definition.shape is not None:
+            return self.definition.shape.core_ranks(len(shapes))
+        try:  # Nothing is declared, so assume broadcasting if an output has the broadcast shape.
+            whole = dims.broadcast(shapes)
+        except ContractError:
+            return None
+        has_it = any(dims.compatible(spec.shape, whole) for spec in structure.flatten(self.outputs))
+        return (0,) * len(shapes) if has_it else None
+
+    def variable_error(self, variables: Sequence[Any]) -> ContractError:
+        return ContractError(
+            f"{self.name}: fwd reads the trainable variable {variables[0].name!r} itself, so it would get no "
+            "gradient. The op needs it among its positional arguments, and fwd must use the value that it "
+            "receives. A layer reads its own weights, even if they are passed too: call "
+            "layer.stateless_call(weights, [], x) in Keras 3, or write out the layer's arithmetic. If the "
+            "variable needs no gradient, create it with trainable=False."
+        )
+
+    def closure_error(self) -> ContractError:
+        return ContractError(
+            f"{self.name}: fwd closes over a tensor that a tape watches, which would lose its gradient. "
+            "Pass it as a positional argument; or, if it is a constant, close over tf.stop_gradient of it."
+        )
+
+    def explain_setting_by_position(self, error: Exception) -> None:
+        """Raise a clearer error if `grad` or `jvp` has failed on a setting that was passed by position."""
+        signature = self.definition.signature
+        parameters = list(signature.parameters.values()) if signature else []
+        for parameter in parameters[len(self.bound) : len(self.bound) + len(self.inputs)]:
+            if isinstance(error, KeyError):
+                is_cause = str(error) == repr(parameter.name) and parameter.name not in self.kwargs
+            else:
+                is_miscount = any(text in str(error) for text in ("too many values", "per positional"))
+                is_cause = is_miscount and parameter.default is not parameter.empty
+            if is_cause:
+                raise ContractError(
+                    f"{self.name}: {parameter.name} was passed by position, so it is a tensor in op.inputs, "
+                    f"and is not in op.kwargs. If it is a setting, pass it by keyword: {parameter.name}=... "
+                    f"({type(error).__name__}: {error})"
+                ) from error
+
+    def seed_error(self, role: str, got: Any, expected: Any) -> ContractError:
+        what = "output_gradients" if role == "grad" else "tangents"
+        return ContractError(f"{self.name}: {role} was sent shape {got} for {expected}. Check the {what}.")
+
+    def result_error(self, role: str, index: int, problem: str) -> ContractError:
+        """The error for leaf `index` of what "fwd", "grad" or "jvp" returned."""
+        if role == "grad":
+            paths = input_labels(self.inputs)
+        else:
+            prefix = "the output" if structure.is_leaf(self.outputs) else "output"
+            paths = list(structure.paths(self.outputs, prefix))
+        subject = {"fwd": "{}", "grad": "the gradient for {}", "jvp": "the tangent of {}"}[role]
+        return ContractError(f"{self.name}: {subject.format(paths[index])} {problem}")
+
+    def shape_error(self, role: str, index: int, got: Any, expected: Any) -> ContractError:
+        if role == "fwd":
+            problem = f"has shape {got}, but is declared as {expected}. Fix fwd, or pass the right shape=."
+            if type(self.definition.shape) is rules.Broadcast:
+                problem += " The default is the broadcast shape of the inputs."
+        else:
+            problem = f"has shape {got}, but must have shape {expected}. Fix {role}."
+        if role == "grad":
+            problem += " It is only summed along axes where shape= broadcasts that input."
+        return self.result_error(role, index, problem)
+
+    def dtype_error(self, role: str, index: int, problem: str, is_complex: bool) -> ContractError:
+        fix = f"Fix {role}{'; a real value needs np.real' if is_complex else ''}."
+        if role == "fwd":
+            fix = "Fix fwd, or pass the right dtype=. The default is the dtype of the inputs."
+        return self.result_error(role, index, f"{problem}. {fix}")
 
 
-class Plans:
+def _are_floats(specs: Any) -> list[bool]:
+    return [s.dtype is not None and arrays.is_differentiable(s.dtype) for s in structure.flatten(specs)]
+
+
+def input_labels(args: tuple[Any, ...]) -> list[str]:
+    """How a message names each input tensor."""
+    leaf = structure.is_input_leaf
+    return [path for i, arg in enumerate(args) for path in structure.paths(arg, f"input {i}", leaf)]
+
+
+class PlanCache:
     """An op's latest plans, for calls on bare tensors and scalar keywords: eager ones, and each trace's."""
 
     def __init__(self) -> None:
@@ -94,9 +241,9 @@ class Plans:
         return plans.get(_key(_traced_layouts(args), keywords)) if plans else None
 
     def keep(self, args: Sequence[Any], plan: Plan) -> None:
-        eager, rule = tf.executing_eagerly(), plan.call.definition.rule
-        key = _key(_eager_layouts(args) if eager else _traced_layouts(args), plan.call.keywords)
-        if key is not None and rule is not None and rule.is_pure and not plan.call.bound:
+        eager, shape = tf.executing_eagerly(), plan.definition.shape
+        key = _key(_eager_layouts(args) if eager else _traced_layouts(args), plan.keywords)
+        if key is not None and shape is not None and shape.is_pure and not plan.bound:
             plans = self._eager if eager else self._traced.setdefault(graph_state.current(), {})
             if len(plans) >= _KEPT:
                 plans.clear()
@@ -134,181 +281,3 @@ def _traced_layouts(args: Sequence[Any]) -> list[Hashable] | None:
         if are_own and graph_state.is_function(graph)
         else None
     )
-
-
-class Kernel:
-    """The `fwd`, `grad` or `jvp` of one call, as a function from arrays to arrays, batches included.
-
-    Flat lists go in and come out. Seeds and derivatives exist for floating and complex values only.
-
-    ========  ======================================  ======================
-    role      operands                                results
-    ========  ======================================  ======================
-    "fwd"     inputs                                  outputs, saved object
-    "grad"    inputs, outputs, saved values, dys      gradients
-    "jvp"     inputs, outputs, saved values, seeds    tangents
-    ========  ======================================  ======================
-
-    `maps` lists the batch axes around one example, outermost first.
-    """
-
-    def __init__(self, call: Call, role: str, maps: tuple[Map, ...] = ()) -> None:
-        self.call, self.role, self.maps = call, role, maps
-        self._lock = call.definition.lock
-        self._example: Example = Primal(call) if role == "fwd" else Derivative(call, role)
-        self.result_dtypes = self._example.dtypes
-        inputs, outputs = len(self._example.inputs), len(self._example.outputs)
-        #: Where a saved object stands among the results, or among the operands.
-        self.object_result = outputs if role == "fwd" and call.definition.saves else None
-        self.object_operand = inputs + outputs if role != "fwd" and call.definition.saves_object else None
-
-    @classmethod
-    def over_axes(cls, call: Call, role: str, axes: tuple[int | None, ...] | None) -> Kernel:
-        """The kernel that maps over one axis of each input, if `axes` is not None, and stacks the outputs."""
-        if axes is None:
-            return cls(call, role)
-        outputs = structure.flatten(call.outputs)
-        stacked = (0,) * (len(outputs) + call.definition.saves)
-        if role == "fwd":
-            return cls(call, role, (Map(axes, stacked),))
-        inputs = zip(axes, structure.flatten(call.inputs))
-        of_inputs = tuple(axis for axis, spec in inputs if arrays.is_differentiable(spec.dtype))
-        of_outputs = tuple(0 for spec in outputs if arrays.is_differentiable(spec.dtype))
-        seeds, results = (of_outputs, of_inputs) if role == "grad" else (of_inputs, of_outputs)
-        return cls(call, role, (Map(axes + stacked + seeds, results),))
-
-    def mapped(self, stacked: Sequence[bool]) -> Kernel:
-        """This kernel for operands that have a further first axis, where `stacked` says so."""
-        outer = Map(tuple(0 if s else None for s in stacked), (0,) * len(self.result_dtypes))
-        return Kernel(self.call, self.role, (outer, *self.maps))
-
-    def __call__(self, *operands: Any) -> list[Any]:
-        lock = self._lock
-        if lock is not None and not lock.acquire(False):
-            self._wait(lock)
-        try:
-            if self.maps:
-                found = self._run(self._levels(), self._example, list(map(arrays.as_array, operands)), ())
-            else:
-                found = self._example(operands, ())
-        finally:
-            if lock is not None:
-                lock.release()
-        return found
-
-    def _wait(self, lock: Any) -> None:
-        if not lock.acquire(timeout=PATIENCE):
-            warnings.warn(
-                f"{self.call.name}: a call has waited {PATIENCE:g} s for another call of this op to end. If "
-                "that one runs a graph or waits for another thread, this may be a deadlock. Pass "
-                "stateful=False to let calls overlap.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-            lock.acquire()
-
-    def for_graph(self) -> Callable[..., Any]:
-        """The kernel as a graph calls it, with handles for saved objects."""
-        if self.object_operand is not None or self.object_result is not None:
-            return self.with_handles
-        return self.__call__ if self.maps else shortcut.around(self.__call__, self._example, self._lock)
-
-    def with_handles(self, *operands: Any) -> Any:
-        at = self.object_operand
-        if at is not None:
-            boxes = saved.redeem(np.asarray(operands[at]), self.call.name)
-            operands = (*operands[:at], boxes, *operands[at + 1 :])
-        found = self(*operands)
-        return found if self.object_result is None else [*found[:-1], saved.issue(found[-1])]
-
-    def result_shapes(self, shapes: Sequence[Shape], maps: tuple[Map, ...]) -> list[Shape]:
-        if not maps:
-            return self._example.shapes(shapes)
-        size, examples = maps[0].example_shapes(shapes, self.call.name)
-        return maps[0].batch_shapes(size, self.result_shapes(examples, maps[1:]))
-
-    def _levels(self) -> tuple[Map, ...]:
-        """`maps`, with the rows of a Jacobian innermost where they can share work."""
-        if not self._shares_work(self.maps[0]):
-            return self.maps
-        return (*(level.around(self.maps[0]) for level in self.maps[1:]), self.maps[0])
-
-    def _shares_work(self, level: Map) -> bool:
-        """Whether only the seeds differ along a level, and the gradient can make use of that."""
-        example = self._example
-        if not isinstance(example, Derivative) or not isinstance(example.function, DerivedGradient):
-            return False
-        return all(axis is None for axis in level.operands[: example.seeds_at])
-
-    def _run(self, maps: tuple[Map, ...], example: Any, operands: list[Any], lead: tuple[int, ...]) -> Any:
-        if not maps:
-            return example(operands, lead)
-        shapes = [array.shape[len(lead) :] for array in operands]
-        size = maps[0].example_shapes(shapes, self.call.name)[0]
-        if not size:
-            empty = zip(self.result_shapes(shapes, maps), self.result_dtypes)
-            return [np.zeros((*lead, *(d or 0 for d in shape or ())), dtype) for shape, dtype in empty]
-        if len(maps) == 1 and self._shares_work(maps[0]):
-            example = example.for_rows()
-        elif self._is_vectorized(maps):
-            return maps[0].at_once(functools.partial(self._run, maps[1:], example), operands, size, lead)
-        return maps[0].loop(
-            functools.partial(self._run, maps[1:], example), operands, size, self.call.name, lead
-        )
-
-    def _is_vectorized(self, maps: tuple[Map, ...]) -> bool:
-        """Whether one call serves these levels. It cannot if each example saves an object."""
-        if not self.call.definition.vectorized or self.object_result is not None:
-            return False
-        at = self.object_operand
-        return at is None or all(level.operands[at] is None for level in maps)
-
-
-def declare(call: Call, dtypes: list[Any]) -> Call:
-    """A call of NumPy code with its outputs. `dtypes` are those that have a say in the default dtype."""
-    declared = call.declare()
-    specs = [
-        s if s.dtype is not None else type(s)(s.shape, _default_dtype(call, dtypes))
-        for s in structure.flatten(declared)
-    ]
-    call = call.with_outputs(structure.unflatten(declared, specs))
-    if tf.executing_eagerly() or not any(isinstance(spec, Unprobed) for spec in specs):
-        return call
-    specs = [Spec(shape, s.dtype) if isinstance(s, Unprobed) else s for s, shape in zip(specs, _probe(call))]
-    return call.with_outputs(structure.unflatten(declared, specs))
-
-
-def _default_dtype(call: Call, dtypes: list[Any]) -> Any:
-    found = list(dict.fromkeys(filter(arrays.is_differentiable, dtypes))) or dtypes[:1]
-    if len(found) != 1:
-        reason = f"the inputs mix {' and '.join(d.name for d in found)}" if found else "there are no inputs"
-        raise ContractError(f"{call.name}: {reason}, so the output's dtype is open. Pass dtype=.")
-    return found[0]
-
-
-def _probe(call: Call) -> list[Shape]:
-    inputs = structure.flatten(call.inputs)
-    if any(spec.shape is None for spec in inputs):
-        return [None] * len(structure.flatten(call.outputs))
-    trials = []
-    for size in _PROBE_SIZES[: 1 if all(dims.is_known(spec.shape) for spec in inputs) else None]:
-        dummies = [_dummy(tuple(size if d is None else d for d in spec.shape), spec.dtype) for spec in inputs]
-        try:
-            with np.errstate(all="ignore"):
-                trials.append([array.shape for array in Kernel(call, "fwd")(*dummies)])
-        except Exception as error:
-            raise ContractError(
-                f"{call.name}: shapes.probe() ran fwd on dummy inputs of the shapes "
-                f"{dims.show_all([d.shape for d in dummies])}, and it raised {error!r}. "
-                "Declare shape= another way."
-            ) from error
-    return [
-        tuple(m if m == n else None for m, n in zip(a, b)) if len(a) == len(b) else None
-        for a, b in zip(trials[0], trials[-1])
-    ]
-
-
-def _dummy(shape: tuple[int, ...], dtype: Any) -> Any:
-    if arrays.is_differentiable(dtype):  # Positive, and not singular as a matrix.
-        return arrays.cast(np.asarray(np.random.RandomState(0).uniform(0.1, 0.9, shape)), dtype)
-    return np.full(shape, b"", object) if dtype.kind == "O" else np.zeros(shape, dtype)

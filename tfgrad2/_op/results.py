@@ -1,4 +1,4 @@
-"""Matching what user code returns with the structure that it owes. It imports no TensorFlow."""
+"""Matching what user code returns with the structure that it must have. It imports no TensorFlow."""
 
 from __future__ import annotations
 
@@ -58,31 +58,31 @@ def _is_list_of_scalars(value: Any) -> bool:
     return isinstance(value, list) and all(getattr(item, "shape", None) == () for item in value)
 
 
-def derivatives(result: Any, owed: tuple[Any, ...], name: str, role: str) -> list[Any]:
-    """What `grad` or `jvp` returned for each floating or complex `Spec` in `owed`, with None for zeros."""
+def derivatives(result: Any, specs: tuple[Any, ...], name: str, role: str) -> list[Any]:
+    """What `grad` or `jvp` returned for each floating or complex `Spec` in `specs`, with None for zeros."""
     if result is None:
         raise ContractError(f"{name}: {role} returned None. Is a `return` missing? For zeros, return [None].")
-    for reading in (result, (result,)) if len(owed) == 1 else (result,):
-        if structure.same_keys(owed, reading):
+    for reading in (result, (result,)) if len(specs) == 1 else (result,):
+        if structure.same_keys(specs, reading):
             with contextlib.suppress(_Mismatch):
-                return [leaf for pair in zip(reading, owed) for leaf in _derivative_leaves(*pair)]
+                return [leaf for pair in zip(reading, specs) for leaf in _derivative_leaves(*pair)]
     each = "gradient per positional argument" if role == "grad" else "tangent per output"
     raise ContractError(
-        f"{name}: {role} must return one {each}, {structure.describe(owed)}, but it returned "
+        f"{name}: {role} must return one {each}, {structure.describe(specs)}, but it returned "
         f"{structure.describe(result)}. A list is never read as an array; None stands for zeros."
     )
 
 
-def _derivative_leaves(value: Any, owed: Any) -> list[Any]:
-    count = sum(arrays.is_differentiable(spec.dtype) for spec in structure.flatten(owed))
-    is_empty = isinstance(value, list) and not value and getattr(owed, "shape", None) == (0,)
+def _derivative_leaves(value: Any, specs: Any) -> list[Any]:
+    count = sum(arrays.is_differentiable(spec.dtype) for spec in structure.flatten(specs))
+    is_empty = isinstance(value, list) and not value and getattr(specs, "shape", None) == (0,)
     if value is None or is_empty or not count:
         return [None] * count
-    if structure.is_leaf(owed) and structure.is_leaf(value):
+    if structure.is_leaf(specs) and structure.is_leaf(value):
         return [value]
-    if not structure.same_keys(owed, value):
+    if not structure.same_keys(specs, value):
         raise _Mismatch
-    return [leaf for key in structure.keys(owed) for leaf in _derivative_leaves(value[key], owed[key])]
+    return [leaf for key in structure.keys(specs) for leaf in _derivative_leaves(value[key], specs[key])]
 
 
 def is_tensor(value: Any) -> bool:
@@ -111,16 +111,18 @@ class Forward:
     outputs: Any  # Only its structure counts.
 
     def __call__(self, *inputs: Any) -> Any:
-        leaves = self.run(tuple(map(_copies, inputs)))
+        leaves = self.leaves(self.call_fwd(tuple(map(_copies, inputs))))
         if structure.is_leaf(self.outputs):
             return arrays.take(leaves, 0)
         return structure.unflatten(self.outputs, [arrays.take(leaves, i) for i in range(len(leaves))])
 
-    def run(self, inputs: tuple[Any, ...]) -> list[Any]:
-        """The outputs' leaves as `fwd` returned them, and then what it saved, if it saves."""
-        return self.leaves(self.function(*self.bound, *inputs, **fresh(self.keywords)))
+    def call_fwd(self, inputs: tuple[Any, ...]) -> Any:
+        if self.bound or self.keywords:
+            return self.function(*self.bound, *inputs, **fresh(self.keywords))
+        return self.function(*inputs)
 
     def leaves(self, result: Any) -> list[Any]:
+        """The outputs' leaves as `fwd` returned them, and then what it saved, if it saves."""
         if type(result) is np.ndarray and not self.saves and structure.is_leaf(self.outputs):
             return [result]
         result, *saved = split_saved(result, self.name) if self.saves else (result,)

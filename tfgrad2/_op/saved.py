@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import mmap
 import secrets
 import sys
 import threading
-import types
 import weakref
 from typing import Any, ContextManager, Iterator, Sequence
 
@@ -20,100 +20,114 @@ import numpy as np
 
 from tfgrad2._base import structure
 from tfgrad2._op import arrays
-from tfgrad2.errors import ContractError, UnsupportedError
+from tfgrad2.errors import UnsupportedError
 
 HANDLE = np.dtype(np.int64)
 
-#: How many objects deep arrays are looked for.
-_DEPTH = 3
 #: How many objects that no backward pass has come for stay pinned.
 _MOST_STALE = 1024
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _objects: weakref.WeakValueDictionary[int, Saved] = weakref.WeakValueDictionary()
 _numbers = itertools.count(secrets.randbits(62))  # Another process's handle must find nothing here.
 
 
-class Saved:
-    """One call's saved value, with the means to undo or notice later changes to its arrays.
+#: The copy of each shared array, by its place in memory, for as long as a `Saved` holds that copy.
+_copies: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
-    An array in a tuple, list or dict is copied if anything else could write to it. An array in another
-    object cannot be replaced, so its checksum is kept.
+
+class Saved:
+    """One call's saved value. Each backward pass sees the arrays in its containers as `fwd` returned them.
 
     Args:
         holder: A list whose one item is the value, to which the caller keeps no other reference.
         inputs: The arrays that `fwd` was given, which nothing changes.
+        writes: The op's record; None if no backward pass can follow, so that nothing needs a copy.
     """
 
-    def __init__(self, holder: list[Any], inputs: Sequence[Any]) -> None:
-        self.passes = 0
+    def __init__(self, holder: list[Any], inputs: Sequence[Any], writes: arrays.WriteRecord | None) -> None:
+        self.passes, self._writes = 0, writes
+        #: By id, each array that has changed or that other code can reach, with a copy of it.
         self._copies: dict[int, tuple[Any, Any]] = {}
-        self._checksums: dict[int, tuple[Any, bytes]] = {}
+        #: The arrays that only the gradient can change.
         self._private: list[Any] = []
         constant = {id(_owner(array)) for array in inputs}
-        for array, is_shared, depth in list(_arrays(holder, False, 0, set())):
-            owner = _owner(array)
-            if id(owner) in constant or (owner.flags.owndata and not owner.flags.writeable):
+        for array, is_shared in list(_arrays(holder, False, set())) if writes else ():
+            if id(_owner(array)) in constant or _is_read_only(_owner(array)):
                 continue
-            if not is_shared and array.base is None:
-                self._private += [] if depth else [array]
-            elif depth:
-                self._checksums[id(array)] = array, arrays.checksum(array)
+            if is_shared or array.base is not None:
+                self._copies[id(array)] = array, _copy_of(array)
             else:
-                self._copies[id(array)] = array, array.copy("K")
+                self._private.append(array)
         self._value = holder[0]
         # Its containers as they are now, in case a later call puts another array in one.
         self._outline = structure.copy(self._value) if self._copies else self._value
 
     @contextlib.contextmanager
-    def opened(self, name: str) -> Iterator[Any]:
-        """The value as `fwd` returned it, for one backward pass."""
-        if any(arrays.checksum(array) != before for array, before in self._checksums.values()):
-            raise ContractError(
-                f"{name}: an array in what fwd saved has changed since, so the gradient would be wrong. "
-                "Save a .copy() of a buffer that is reused, and do not write to op.saved."
-            )
+    def opened(self) -> Iterator[Any]:
+        """The value for one backward pass. If that pass writes to it, the next one is not affected."""
         self.passes += 1
-        in_objects, value = list(self._checksums.values()), self._restored()
-        for array in self._private:  # Only the gradient can change these, and it may run again.
-            if array.nbytes <= arrays.COPIED_BYTES:
-                self._copies[id(array)] = array, array.copy("K")
-            else:
-                self._checksums[id(array)] = array, arrays.checksum(array)
-        self._private = []
-        yield value
-        for array, _ in in_objects:  # What the gradient does to an object's arrays is that object's business.
-            self._checksums[id(array)] = array, arrays.checksum(array)
+        writes = self._writes or arrays.WriteRecord()
+        watched = {
+            place: (array.copy("K"), array)
+            for place, array in enumerate(self._private)
+            if id(array) not in self._copies
+            and not (_is_large(array) and writes.trusts("saved", place, array))
+        }
+        try:
+            yield self._restored()
+        finally:
+            for before, array in watched.values():
+                if not arrays.same_bits(before, array):
+                    self._copies[id(array)] = array, before
+        writes.note("saved", {place: pair for place, pair in watched.items() if _is_large(pair[0])})
 
     def _restored(self) -> Any:
         """The value itself if its arrays are unchanged, and else one that holds their copies."""
         if not self._copies:
             return self._value
-        present = set(map(id, structure.flatten(self._value)))
-        pairs = self._copies.items()
-        changed = {key: kept for key, (array, kept) in pairs if key not in present or _differ(array, kept)}
+        present = {id(array) for array, _ in _arrays([self._value], True, set())}
+        changed = {
+            key: copy
+            for key, (array, copy) in self._copies.items()
+            if key not in present or not arrays.same_bits(array, copy)
+        }
         if not changed:
             return self._value
         return structure.copy(self._outline, lambda v: changed[id(v)].copy("K") if id(v) in changed else v)
 
 
-def _arrays(parent: Any, is_shared: bool, depth: int, seen: set[int]) -> Iterator[tuple[Any, bool, int]]:
-    """Each array below a container: whether something else can reach it, and how many objects it is in."""
+def _copy_of(array: Any) -> Any:
+    """A copy that nobody writes to. Calls that save the same unchanged array share one."""
+    key = type(array), array.__array_interface__["data"][0], array.shape, array.strides
+    copy = _copies.get(key)
+    if copy is None or not arrays.same_bits(array, copy):
+        copy = _copies[key] = array.copy("K")
+    return copy
+
+
+def _arrays(parent: Any, is_shared: bool, seen: set[int]) -> Iterator[tuple[Any, bool]]:
+    """Each array in nested tuples, lists and dicts, and whether something else can reach it."""
     children = structure.children(parent)
+    if _SCALARS.issuperset(map(type, children)):  # A long table of numbers needs no closer look.
+        return
     for index in range(len(children)):
         shared = is_shared or _references(children, index) > _UNSHARED
         child = children[index]
         if isinstance(child, np.ndarray):
-            yield child, shared, depth
-        elif id(child) not in seen and structure.is_container(child):
+            yield child, shared
+        elif id(child) not in seen and isinstance(child, (tuple, list, dict)):
             seen.add(id(child))
-            yield from _arrays(child, shared, depth, seen)
-        elif id(child) not in seen and depth < _DEPTH and _has_attributes(child):
-            seen.add(id(child))
-            yield from _arrays(vars(child), shared, depth + 1, seen)
+            yield from _arrays(child, shared, seen)
 
 
-def _has_attributes(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not isinstance(value, (type, types.ModuleType, types.FunctionType))
+def _is_large(array: Any) -> bool:
+    return type(array) is np.ndarray and array.nbytes > arrays.COPIED_BYTES and not array.dtype.hasobject
+
+
+def _is_read_only(owner: Any) -> bool:
+    """A read-only array with another kind of base, as from `as_strided`, may lie in a writable one."""
+    return not owner.flags.writeable and (owner.flags.owndata or isinstance(owner.base, (bytes, mmap.mmap)))
 
 
 def _references(children: list[Any], index: int) -> int:
@@ -128,10 +142,6 @@ def _owner(array: Any) -> Any:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
-
-
-def _differ(array: Any, copy: Any) -> bool:
-    return array.shape != copy.shape or array.tobytes() != copy.tobytes()
 
 
 def box(value: Saved) -> Any:
@@ -166,7 +176,7 @@ def redeem(handles: Any, name: str) -> Any:
 
 def opened(handle: Any, name: str) -> ContextManager[Any]:
     """The value behind one handle that an op has received as an input."""
-    return redeem(np.asarray(handle), name)[()].opened(name)
+    return redeem(np.asarray(handle), name)[()].opened()
 
 
 class Pins:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
+from types import CodeType
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tfgrad2._tf.extras import Extra
+from tfgrad2._base.frames import module_of
+from tfgrad2._tf.extras import Extra, code_of
 from tfgrad2._tf.version import VERSION
 
 T = TypeVar("T")
@@ -24,10 +27,10 @@ def unconverted(callable_or_class: T) -> T:
     return callable_or_class
 
 
-def _is_traced_directly() -> bool:
+def _is_traced_directly(tracing: CodeType) -> bool:
     frame: Any = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith(("tfgrad2.", "tensorflow")):
-        if frame.f_code.co_name == "func_graph_from_py_func":
+    while frame and module_of(frame).startswith(("tfgrad2.", "tensorflow")):
+        if frame.f_code is tracing:
             return True
         if frame.f_code.co_filename != frame.f_globals.get("__file__"):
             break  # Code that AutoGraph has generated.
@@ -45,7 +48,11 @@ def _prove(api: Any) -> bool:
 _FRAMES = Extra(
     "reading of tf.function's frames",
     "an op that takes keywords must be called inside a tf.function, not be one",
-    lambda: {"read": _is_traced_directly},
+    lambda: {
+        "read": functools.partial(
+            _is_traced_directly, code_of("framework.func_graph:func_graph_from_py_func")
+        )
+    },
     _prove,
 )
 
@@ -55,10 +62,16 @@ def called_by_tf_function() -> bool:
     return _FRAMES.api is not None and _FRAMES.api.read()
 
 
+def _builds_function_spec(frame: Any) -> bool:
+    """This has to work without the extras, so it goes by TensorFlow's module and not by a code object."""
+    in_tensorflow = module_of(frame).startswith("tensorflow.python.eager.")
+    return in_tensorflow and frame.f_code.co_name == "from_function_and_signature"
+
+
 def signature_for_reader(signature: inspect.Signature) -> inspect.Signature:
     """What a callable object shows. From 2.5 to 2.11, `tf.function` drops its first parameter."""
     frame: Any = sys._getframe(1) if (2, 5) <= VERSION < (2, 12) else None
-    while frame and frame.f_code.co_name != "from_function_and_signature":
+    while frame and not _builds_function_spec(frame):
         frame = frame.f_back
     if frame is None:
         return signature

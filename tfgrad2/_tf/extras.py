@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import threading
 import warnings
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any, Callable
 
 import tensorflow as tf
@@ -106,6 +107,11 @@ def find(*paths: str) -> Any:
     module, _, names = paths[-1].partition(":")
     found = importlib.import_module(f"tensorflow.python.{module}")
     return functools.reduce(getattr, filter(None, names.split(".")), found)
+
+
+def code_of(*paths: str) -> CodeType:
+    """The code object of a function that `find` finds, by which its frames are known."""
+    return inspect.unwrap(find(*paths)).__code__
 
 
 def in_isolation(function: Callable[[], Any]) -> Any:

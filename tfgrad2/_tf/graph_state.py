@@ -216,6 +216,11 @@ def trace(build: Callable[[], Any]) -> tuple[Any, Any]:
     return found[-1], graph
 
 
+def next_gradients_scope() -> str:
+    """A name that changes whenever `tf.gradients` is called in the current name scope."""
+    return current().unique_name("gradients", mark_as_used=False)
+
+
 def reads_from_body(build: Callable[[], Any], graph: Any) -> bool:
     """Whether `graph` is a cond or while_loop body, and `build` makes ops that use its tensors."""
     captures = trace(build)[1].external_captures if is_body(graph) else []

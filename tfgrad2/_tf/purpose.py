@@ -8,12 +8,13 @@ from __future__ import annotations
 import enum
 import functools
 import sys
+from types import CodeType
 from typing import Any, Callable
 
 import tensorflow as tf
 
 from tfgrad2._tf import gradient_entries, graph_state
-from tfgrad2._tf.extras import Extra
+from tfgrad2._tf.extras import Extra, code_of
 from tfgrad2._tf.version import VERSION
 
 
@@ -35,16 +36,15 @@ def in_reverse_mode(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
-def _read_frames() -> Purpose:
+def _read_frames(transposing: set[CodeType], for_a_tape: CodeType, shared: CodeType) -> Purpose:
     frame: Any = sys._getframe(1)
     found = Purpose.REVERSE
     while frame and frame.f_code is not in_reverse_mode.__code__:
-        name = frame.f_code.co_name
-        if name.lstrip("_").startswith(("record_operation", "record_gradient", "jvp_helper")):
+        if frame.f_code in transposing or (
+            frame.f_code is for_a_tape and frame.f_locals.get("input_tangents")
+        ):
             return Purpose.FORWARD
-        if name == "_build_functions_for_outputs" and frame.f_locals.get("input_tangents"):
-            return Purpose.FORWARD
-        if name == "_construct_forward_backward":
+        if frame.f_code is shared:
             found = Purpose.SHARED
         frame = frame.f_back
     return found
@@ -90,7 +90,29 @@ def _prove(in_eager_program: bool, api: Any) -> bool:
 
 
 def _look_up() -> dict[str, Any] | None:
-    return None if VERSION < (2, 1) else {"read": _read_frames}
+    if VERSION < (2, 1):
+        return None
+
+    def of_functions(name: str) -> CodeType:
+        modules = (
+            "polymorphic_function.concrete_function",
+            "polymorphic_function.monomorphic_function",
+            "function",
+        )
+        return code_of(*(f"eager.{module}:{name}" for module in modules))
+
+    # A gradient that runs while an op is being recorded runs for an accumulator.
+    transposing = {
+        code_of("eager.forwardprop:_jvp_helper"),
+        code_of("eager.backprop:record_gradient", "eager.backprop:_record_gradient"),
+        *(
+            code_of(f"eager.record:{name}", f"eager.tape:{name}")
+            for name in ("record_operation", "record_operation_forwardprop_only")
+        ),
+    }
+    for_a_tape = of_functions("_TapeGradientFunctions._build_functions_for_outputs")
+    shared = of_functions("_DelayedRewriteGradientFunctions._construct_forward_backward")
+    return {"read": functools.partial(_read_frames, transposing, for_a_tape, shared)}
 
 
 _LOSS = "in a function, a gradient that is not the transpose of its jvp has no derivative for dy"

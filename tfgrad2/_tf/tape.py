@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.extras import Extra, find
-from tfgrad2._tf.tensors import is_differentiable, is_eager
 from tfgrad2._tf.version import VERSION
 
 
@@ -172,21 +171,6 @@ def are_watched(tensors: Sequence[Any]) -> bool:
     return api is not None and (bool(api.should_record(list(tensors))) or have_tangents(tensors))
 
 
-def watched_among(values: Sequence[Any]) -> list[Any]:
-    """The eager tensors, and the values of the untrainable variables, among `values` that may be watched."""
-    found = []
-    for value in values:
-        if not hasattr(type(value), "dtype"):  # TensorFlow's classes make isinstance slow.
-            continue
-        if is_eager(value) and is_differentiable(value):
-            # Without the extra, a guard on an eager tensor costs only time. In a trace it would always fire.
-            is_unknown = RECORDING.api is None and tf.executing_eagerly()
-            found += [value] if is_unknown or are_watched([value]) else []
-        elif isinstance(value, tf.Variable) and not value.trainable and hasattr(value, "handle"):
-            found += [tf.convert_to_tensor(value)] if are_watched([value.handle]) else []
-    return found
-
-
 def beside_forward_mode() -> ContextManager[Any]:
     """A context in which new tapes record although an accumulator is computing a tangent."""
     return contextlib.nullcontext() if FORWARD_MODE.api is None else FORWARD_MODE.api.push_state()
@@ -222,12 +206,15 @@ def detached(tensor: Any) -> Any:
 
 
 def _look_up_bare_tapes() -> dict[str, Any]:
-    push, pop = find("eager.tape:push_new_tape"), find("eager.tape:pop_tape")
+    push, read, pop = (
+        find(f"pywrap_tfe:TFE_Py_Tape{name}", f"pywrap_tensorflow:TFE_Py_Tape{name}")
+        for name in ("SetNew", "WatchedVariables", "SetRemove")
+    )
 
     def run(function: Callable[[Any], Any], argument: Any) -> tuple[Any, Sequence[Any]]:
         tape = push(False, True)  # Not persistent; watches the variables that are read.
         try:
-            return function(argument), tape.watched_variables()
+            return function(argument), read(tape)
         finally:
             pop(tape)
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import re
-from typing import Any, ContextManager, Iterator
+from typing import Any, ContextManager
 
 import numpy as np
 import tensorflow as tf
@@ -51,24 +51,6 @@ def widened(tensor: Any) -> Any:
 def node_name(label: str) -> str:
     """A label in the characters that the name of an op may have."""
     return re.sub(r"[^A-Za-z0-9_.]+", "_", label).strip("_.") or "op"
-
-
-@contextlib.contextmanager
-def missing_attributes_traced() -> Iterator[None]:
-    """A context in which a tensor's `AttributeError` has a frame that holds it, on old releases too."""
-    if hasattr(tf.Tensor, "__getattr__"):
-        yield
-        return
-
-    def __getattr__(self: Any, name: str) -> Any:
-        return object.__getattribute__(self, name)
-
-    tf.Tensor.__getattr__ = __getattr__
-    try:
-        yield
-    finally:
-        with contextlib.suppress(AttributeError):  # Another thread was first.
-            del tf.Tensor.__getattr__
 
 
 def _look_up_fast_path() -> dict[str, Any]:

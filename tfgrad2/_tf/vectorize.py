@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfgrad2._base import structure
 from tfgrad2._tf import gradient_entries, graph_state, walks
 from tfgrad2._tf.autograph import unconverted
-from tfgrad2._tf.extras import Extra, find
+from tfgrad2._tf.extras import Extra, code_of, find
 from tfgrad2._tf.version import VERSION
 
 
@@ -41,6 +41,9 @@ def _look_up() -> dict[str, Any]:
         "is_stateful": find("ops.parallel_for.pfor:_is_stateful_pfor_op"),
         "wrap": find("ops.parallel_for.pfor:wrap"),
         "pfor": find("ops.parallel_for.control_flow_ops:pfor"),
+        "tracing": code_of("framework.func_graph:func_graph_from_py_func"),
+        "building": code_of("ops.parallel_for.control_flow_ops:_pfor_impl"),
+        "converting": code_of("ops.parallel_for.pfor:PFor._convert_helper"),
     }
 
 
@@ -49,7 +52,7 @@ def _prove(api: Any) -> bool:
     seen: list[Any] = []
 
     def convert(batch: Batch) -> tuple[list[Any], bool]:
-        seen.append((batch.stacked, _in_pattern(), len(batch.loop_ops) > 0))
+        seen.append((batch.stacked, _in_pattern(api), len(batch.loop_ops) > 0))
         return batch.tensors, batch.stacked[0]
 
     def find_trial(op: Any) -> Converter | None:
@@ -57,7 +60,7 @@ def _prove(api: Any) -> bool:
 
     @unconverted
     def row(i: Any) -> Any:
-        seen.append(_in_pattern())
+        seen.append(_in_pattern(api))
         negated = tf.negative(tf.gather(x, i))
         _set_converter(api, graph_state.producer(negated, "Neg"), convert)
         return negated + tf.identity_n([tf.gather(x, 0)])[0]
@@ -156,14 +159,14 @@ def in_pattern() -> bool:
 
     A `tf.function` runs every stateful op in it, these too. On 1.15 and 2.0 that fails.
     """
-    return is_on() and _in_pattern()
+    return is_on() and _in_pattern(_CONVERTERS.api)
 
 
-def _in_pattern() -> bool:
+def _in_pattern(api: Any) -> bool:
     frame: Any = sys._getframe(1)
     depth = 0
-    while frame and frame.f_code.co_name != "func_graph_from_py_func":
-        depth += {"_pfor_impl": 1, "_convert_helper": -1}.get(frame.f_code.co_name, 0)
+    while frame and frame.f_code is not api.tracing:
+        depth += (frame.f_code is api.building) - (frame.f_code is api.converting)
         if depth > 0:
             return True
         frame = frame.f_back

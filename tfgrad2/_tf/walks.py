@@ -1,13 +1,15 @@
-"""Walking a graph back from some tensors, to find what the code that built them has closed over."""
+"""Walking a graph back from some tensors, to find what their code closed over, or took through NumPy."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 
+from tfgrad2._tf import callbacks, gradient_entries
 from tfgrad2._tf.graph_state import GRAPHS, current
+from tfgrad2._tf.tensors import is_differentiable, is_eager
 
 _SOURCES = frozenset({"Placeholder", "ReadVariableOp", "VarHandleOp", "VariableV2"})
 
@@ -88,3 +90,55 @@ def gradients(ys: Sequence[Any], xs: Sequence[Any], dys: Sequence[Any], stops: S
         api = GRAPHS.require("The gradient of a tensor that fwd closes over")
         differentiate = functools.partial(api.gradients, src_graph=ys[0].graph)
     return differentiate(list(ys), list(xs), list(dys), stop_gradients=list(stops))
+
+
+def behind_bare_callbacks(
+    results: Sequence[Any], operands: Sequence[Any], is_older: Callable[[Any], bool]
+) -> list[Any]:
+    """The operands, and older tensors, that reach `results` through a callback without a gradient."""
+    tensors = [result.values if isinstance(result, tf.IndexedSlices) else result for result in results]
+    entering = [
+        x for op in _ops_behind(tensors, operands, is_older) if _is_bare_callback(op) for x in op.inputs
+    ]
+    return _sources(entering, operands, is_older)
+
+
+def _sources(tensors: list[Any], operands: Sequence[Any], is_older: Callable[[Any], bool]) -> list[Any]:
+    """The operands and older tensors on which `tensors` depend differentiably."""
+    inputs = [x for op in _ops_behind(tensors, operands, is_older) for x in _differentiated_inputs(op, None)]
+    given = {id(operand) for operand in operands}
+    ends = [t for t in tensors + inputs if is_differentiable(t) and (id(t) in given or is_older(t.op))]
+    return list({id(tensor): tensor for tensor in ends}.values())
+
+
+def _ops_behind(
+    tensors: Sequence[Any], operands: Sequence[Any], is_older: Callable[[Any], bool]
+) -> Iterator[Any]:
+    """The new ops that a gradient of `tensors` would pass."""
+    pending, seen = list(tensors), {id(operand) for operand in operands}
+    while pending:
+        tensor = pending.pop()
+        if id(tensor) not in seen and not is_eager(tensor) and is_differentiable(tensor):
+            seen.add(id(tensor))
+            if not is_older(tensor.op):
+                yield tensor.op
+                pending += _differentiated_inputs(tensor.op, tensor)
+
+
+def _differentiated_inputs(op: Any, output: Any) -> list[Any]:
+    if op.type in ("PreventGradient", "StopGradient", "ZerosLike", "OnesLike"):
+        return []
+    if op.type != "IdentityN":
+        return list(op.inputs)
+    if gradient_entries.gradient_name(op) is None:
+        return list(op.inputs) if output is None else [op.inputs[output.value_index]]
+    # A custom gradient: its first inputs are the raw outputs, which it bypasses.
+    used = [y.value_index + 1 for y in op.outputs if y.consumers() or y is output]
+    return list(op.inputs)[gradient_entries.link_outputs(op) or max(used, default=1) :]
+
+
+def _is_bare_callback(op: Any) -> bool:
+    """Whether an op is a callback without a gradient, or runs a function whose results come from one."""
+    if op.type in callbacks.OP_TYPES:
+        return gradient_entries.gradient_name(op) is None
+    return any(behind_bare_callbacks(graph.outputs, graph.inputs, lambda _: False) for graph in callees(op))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import threading
 from dataclasses import dataclass, field
-from typing import Any, Callable, List, Sequence
+from typing import Any, Callable, Iterator, List, Sequence
 
 import tensorflow as tf
 
@@ -22,10 +23,20 @@ from tfgrad2.routes import refusal, v1, v2
 #: its arguments, since they may belong to a copy of the graph. A `dy` may be None or `tf.IndexedSlices`.
 Backward = Callable[..., List[Any]]
 
+#: How often a link's gradient may be entered from within itself.
+_DEEPEST = 3
+
 
 def forward_mode_error(label: str) -> UnsupportedError:
     """For a gradient that is asked for before its op is complete, as only an accumulator does."""
     return tape.FORWARD_MODE.error(f"{label}: forward mode")
+
+
+def own_gradient_error(label: str) -> ContractError:
+    return ContractError(
+        f"{label}: grad differentiates op.outputs, whose gradient is grad itself. For the slope of a tf_fn "
+        "forward, run it again under a tape: watch op.inputs, and differentiate op.forward(*op.inputs)."
+    )
 
 
 @dataclass(eq=False)
@@ -53,6 +64,8 @@ class Link:
     any_shape: bool = False
     _operands: list[Any] = field(init=False, default_factory=list)
     _results: list[Any] = field(init=False, default_factory=list)
+    #: The thread of each call of `backward` that is under way.
+    _running: list[int] = field(init=False, default_factory=list)
     #: The op that the route made, and the function that it registered for it.
     _stock: tuple[Any, Any] = field(init=False, default=(None, None))
 
@@ -167,7 +180,7 @@ class Link:
         if self.asks_purpose and not transposed and outputs[0].graph is not graph_state.current():
             why = purpose.of_function()
         backward = functools.partial(self.backward, skipped=skipped) if skipped else self.backward
-        with suspended():
+        with suspended(), self._not_endless():
             gradients = list(backward(operands[self.outputs : end], outputs, dys, why))
             if len(operands) > end and graph_state.in_v1_loop(outputs[0]):
                 # tf.gradients cannot start inside a cycle, so this pass goes on through the forward, whose
@@ -176,6 +189,18 @@ class Link:
             if len(operands) > end:
                 gradients += self._closed_over(operands[: self.outputs], operands[end:], dys, operands)
         return [None] * self.outputs + gradients
+
+    @contextlib.contextmanager
+    def _not_endless(self) -> Iterator[None]:
+        """Refuse a gradient that keeps asking for itself, as `tf.gradients(op.outputs, op.inputs)` does."""
+        thread = threading.get_ident()
+        if self._running.count(thread) >= _DEEPEST:
+            raise own_gradient_error(self.label)
+        self._running.append(thread)
+        try:
+            yield
+        finally:
+            self._running.remove(thread)
 
     def _closed_over(
         self, raw: list[Any], closed: list[Any], dys: list[Any], operands: list[Any]

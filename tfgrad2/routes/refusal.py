@@ -15,7 +15,9 @@ from tfgrad2._tf import callbacks, vectorize
 from tfgrad2._tf.tensors import is_eager, widened
 
 #: The op that raises a refusal when a graph runs.
-OP_TYPE = "StringToNumber"
+OP_TYPE = "ParseExample"
+_FEATURE = "a derivative"
+_HOLDS_A_ZERO = tf.train.Example(features={"feature": {_FEATURE: {"float_list": {"value": [0.0]}}}})
 
 #: Ops that only move the elements of their first input.
 _MOVES = frozenset({"BroadcastTo", "Identity", "Reshape", "UnsortedSegmentSum"})
@@ -38,10 +40,30 @@ def zeros_or_error(
             raise type(error)(*error.args)
         zero = _zero_or_raise(error, arrived)
     else:
-        # Unlike an assertion, this op is dropped where its result is not needed, and it needs no Python.
-        zero = tf.strings.to_number(tf.gather(["0", text], tf.cast(arrived, tf.int32)))
+        zero = _zero_or_fail(text, arrived)
     zero *= signal(cotangents)
     return [tf.zeros_like(x) + tf.cast(zero, x.dtype) for x in like]
+
+
+def _zero_or_fail(text: str, arrived: Any) -> Any:
+    """Zero, or a failure whose message is `text`.
+
+    An assertion would not do: it is stateful, so a function runs it even where the zero is not needed. And a
+    loaded model may have no Python for a callback. This op has neither fault, and its message for an example
+    that lacks a feature starts with the example's name.
+    """
+    example = tf.gather([[_HOLDS_A_ZERO.SerializeToString()], [b""]], tf.cast(arrived, tf.int32))
+    parsed = tf.raw_ops.ParseExample(
+        serialized=example,
+        names=[f"{text}\nRaised by tfgrad2"],
+        sparse_keys=[],
+        sparse_types=[],
+        dense_keys=[_FEATURE],
+        dense_defaults=[tf.zeros([0])],
+        dense_shapes=[()],
+        name="tfgrad2_refusal",
+    )
+    return tf.reshape(parsed.dense_values[0], ())
 
 
 def _zero_or_raise(error: Exception, arrived: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import numbers
 from dataclasses import dataclass
 from typing import Any, Callable, Mapping, Sequence, Tuple
@@ -13,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfgrad2._base import structure
+from tfgrad2._base.user_functions import signature_of
 from tfgrad2.errors import ContractError
 from tfgrad2.shapes import dims, signature
 from tfgrad2.shapes.dims import Shape, Spec
@@ -202,10 +202,10 @@ def _shapes(inputs: tuple[Any, ...]) -> list[Shape]:
 
 
 def _function_rule(function: Callable[..., Any]) -> Function:
-    try:
-        parameters = inspect.signature(function).parameters
-    except (TypeError, ValueError):
+    found = signature_of(function)
+    if found is None:
         return Function(function, frozenset())
+    parameters = found.parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return Function(function, None if takes_any else frozenset(parameters), list(parameters)[:1] == ["self"])
 

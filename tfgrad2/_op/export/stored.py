@@ -9,10 +9,10 @@ import weakref
 from typing import Any
 
 from tfgrad2._op.batches import Map
-from tfgrad2._op.call import Call
 from tfgrad2._op.definition import Definition, definition_of
 from tfgrad2._op.export import codec, names
-from tfgrad2._op.plan import Kernel
+from tfgrad2._op.kernel import Kernel
+from tfgrad2._op.plan import Plan
 from tfgrad2._tf import callbacks, graph_state
 from tfgrad2.errors import ContractError
 
@@ -36,21 +36,21 @@ def serve(op: Any, definition: Definition, export_name: str) -> None:
     callbacks.register(token(export_name), server)
 
 
-def obstacle(call: Call) -> str | None:
+def obstacle(plan: Plan) -> str | None:
     """Why the callbacks of a call cannot be described, or None."""
-    if call.definition.export_name is None:
+    if plan.definition.export_name is None:
         return (
             "it runs Python code, which a SavedModel cannot hold. Give it an export_name=, and define it "
             "under that name in the process that loads the model"
         )
     if callbacks.TOKENS.api is None:
         return str(callbacks.TOKENS.error("storing Python code by name")).rstrip(".")
-    if call.bound:
+    if plan.bound:
         return (
             "it is a method, and its `self` cannot be stored. Use a function, with keywords for its settings"
         )
-    parts = {f"the keyword {key!r}": value for key, value in call.keywords.items()}
-    parts.update({"its inputs": call.inputs, "its outputs": call.outputs, "what it saves": call.saved})
+    parts = {f"the keyword {key!r}": value for key, value in plan.keywords.items()}
+    parts.update({"its inputs": plan.inputs, "its outputs": plan.outputs, "what it saves": plan.saved})
     for part, value in parts.items():
         try:
             codec.encode(value)
@@ -59,35 +59,35 @@ def obstacle(call: Call) -> str | None:
     return None
 
 
-def check_saveable(call: Call) -> None:
+def check_saveable(plan: Plan) -> None:
     """Make saving the current function fail, with the reason, if it could not be loaded with this call."""
-    reason, export_name = obstacle(call), call.definition.export_name
+    reason, export_name = obstacle(plan), plan.definition.export_name
     if reason is None and export_name is not None and graph_state.traced_for_saving() is not False:
         try:
-            names.check_newest(export_name, call.definition.identity)
+            names.check_newest(export_name, plan.definition.identity)
         except ContractError as error:
             reason = str(error).rstrip(".")
     if reason is not None:
-        message = f"The tfgrad2 op {call.name!r} cannot be saved: {reason}."
+        message = f"The tfgrad2 op {plan.name!r} cannot be saved: {reason}."
         if graph_state.in_stored_gradient():  # Saving is under way, and does not look at a gradient's mark.
             raise ContractError(message)
         graph_state.refuse_saving(message)
 
 
 def describe(kernel: Kernel) -> bytes:
-    call = kernel.call
+    plan = kernel.plan
     fields = {
         "format": codec.FORMAT,
         "role": kernel.role,
         "maps": kernel.maps,
-        "keywords": codec.encode(call.keywords),
-        "inputs": codec.encode(call.inputs),
-        "outputs": codec.encode(call.outputs),
-        "saved": codec.encode(call.saved),
-        "saves": call.definition.saves,
+        "keywords": codec.encode(plan.keywords),
+        "inputs": codec.encode(plan.inputs),
+        "outputs": codec.encode(plan.outputs),
+        "saved": codec.encode(plan.saved),
+        "saves": plan.definition.saves,
     }
-    if call.skipped:
-        fields["skipped"] = call.skipped
+    if plan.skipped:
+        fields["skipped"] = plan.skipped
     if graph_state.traced_for_saving():
         return json.dumps(fields).encode()
     description = json.dumps({**fields, "trace": uuid.uuid4().hex}).encode()
@@ -109,13 +109,10 @@ def _restore(export_name: str, description: bytes) -> Kernel:
     codec.check_format(fields.get("format"), what)
     if fields["role"] not in definition.roles or fields["saves"] != definition.saves:
         raise ContractError(f"{what} was stored with another jvp= or saves= than it is now defined with.")
-    call = Call(
-        definition,
-        (),
-        *(fields[key] for key in ("keywords", "inputs", "outputs", "saved")),
-        tuple(fields.get("skipped", ())),
-    )
-    return Kernel(call, fields["role"], tuple(Map(tuple(a), tuple(b)) for a, b in fields["maps"]))
+    plan = Plan(definition, (), fields["keywords"], fields["inputs"])
+    plan.set_outputs(fields["outputs"], fields["saved"])
+    plan = plan.skipping(tuple(fields["skipped"])) if "skipped" in fields else plan
+    return Kernel(plan, fields["role"], tuple(Map(tuple(a), tuple(b)) for a, b in fields["maps"]))
 
 
 @functools.lru_cache(maxsize=256)

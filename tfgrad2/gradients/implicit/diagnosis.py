@@ -17,7 +17,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfgrad2._base import structure
-from tfgrad2._op import lost_terms
 from tfgrad2._tf import graph_state, walks
 from tfgrad2.gradients.implicit.equation import (
     USE_TENSORFLOW,
@@ -184,7 +183,7 @@ def _untraceable(equation: Equation, z: Any, inputs: Any, suspects: list[int]) -
             r = equation(*structure.unflatten((z, inputs), holders))
         except UntraceableResidual:
             return suspects
-        lost = lost_terms.in_graph(r, holders, is_older)
+        lost = walks.behind_bare_callbacks(r, holders, is_older)
         return [place for place in suspects if any(holders[place] is x for x in lost)]
 
     return graph_state.trace(build)[0]

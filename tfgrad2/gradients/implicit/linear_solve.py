@@ -12,9 +12,8 @@ import tensorflow as tf
 
 from tfgrad2 import shapes
 from tfgrad2._base import structure
-from tfgrad2._base.user_functions import accepted_by, signature_of, tf_fn
+from tfgrad2._base.user_functions import accepted_by, defaults, signature_of, tf_fn
 from tfgrad2._op import arrays, saved
-from tfgrad2._op.call import defaults
 from tfgrad2.core import CustomOp
 from tfgrad2.errors import ContractError
 from tfgrad2.gradients.implicit import solvers

@@ -10,8 +10,6 @@ import tensorflow as tf
 
 from tfgrad2._base import structure
 from tfgrad2._op import arrays, results
-from tfgrad2._op.arguments import spec
-from tfgrad2._op.call import Call
 from tfgrad2._op.plan import Plan
 from tfgrad2._tf import graph_state
 from tfgrad2._tf.tensors import static_shape
@@ -24,42 +22,42 @@ from tfgrad2.shapes.rules import numpy_dtype
 _MARK = 1_000_003
 
 
-def outputs(call: Call, result: Any, inputs: Sequence[Any]) -> tuple[Call, list[Any]]:
-    """The call with its outputs, and those outputs, checked against whatever is declared."""
-    declared = call.declare()
-    if call.definition.rule is None and structure.is_leaf(declared) and result is not None:
+def outputs(plan: Plan, result: Any, inputs: Sequence[Any]) -> list[Any]:
+    """The output tensors, checked against whatever is declared. The plan gets their structure."""
+    declared = plan.declared_outputs()
+    if plan.definition.shape is None and structure.is_leaf(declared) and result is not None:
         declared = structure.map_leaves(lambda _: declared, result, structure.is_input_leaf)
-    call = call.with_outputs(declared)
+    plan.set_outputs(declared)
     found = []
-    for index, (value, owed) in enumerate(
-        zip(results.outputs(result, declared, call.name), structure.flatten(declared))
+    for index, (value, spec) in enumerate(
+        zip(results.outputs(result, declared, plan.name), structure.flatten(declared))
     ):
-        tensor = _cast(call, "fwd", index, value, owed.dtype)
-        if not dims.compatible(static_shape(tensor), owed.shape):
-            raise call.shape_error("fwd", index, static_shape(tensor), owed.shape)
-        if owed.shape is not None and not dims.is_known(static_shape(tensor)):
-            tensor = tf.ensure_shape(tensor, owed.shape)
+        tensor = _cast(plan, "fwd", index, value, spec.dtype)
+        if not dims.compatible(static_shape(tensor), spec.shape):
+            raise plan.shape_error("fwd", index, static_shape(tensor), spec.shape)
+        if spec.shape is not None and not dims.is_known(static_shape(tensor)):
+            tensor = tf.ensure_shape(tensor, spec.shape)
         found.append(tensor)
-    call.check_results([static_shape(tensor) for tensor in found])
-    if call.definition.rule is not None and not tf.executing_eagerly() and not graph_state.in_xla():
-        found = _tied_to_inputs(call, found, inputs)
-    return call.with_outputs(structure.unflatten(declared, map(spec, found))), found
+    plan.check_shared_dimensions([static_shape(tensor) for tensor in found])
+    if plan.definition.shape is not None and not tf.executing_eagerly() and not graph_state.in_xla():
+        found = _tied_to_inputs(plan, found, inputs)
+    return found
 
 
-def _tied_to_inputs(call: Call, found: list[Any], inputs: Sequence[Any]) -> list[Any]:
+def _tied_to_inputs(plan: Plan, found: list[Any], inputs: Sequence[Any]) -> list[Any]:
     """The outputs, checked at run time along unknown dimensions that are declared as an input's."""
-    shapes = [leaf.shape for leaf in structure.flatten(call.inputs)]
+    shapes = [leaf.shape for leaf in structure.flatten(plan.inputs)]
     ties: dict[tuple[int, int], list[Any]] = {}
     for index, shape in enumerate(shapes):
         for axis in (axis for axis, size in enumerate(shape or ()) if size is None):
             marked = [*shapes[:index], (*shape[:axis], _MARK, *shape[axis + 1 :]), *shapes[index + 1 :]]
             with contextlib.suppress(ContractError):  # Then a known dimension fixes this one.
-                for place, declared in enumerate(structure.flatten(call.declare(marked))):
+                for place, declared in enumerate(structure.flatten(plan.declared_outputs(marked))):
                     for tied in (a for a, size in enumerate(declared.shape or ()) if size == _MARK):
                         ties.setdefault((place, tied), []).append(tf.shape(inputs[index])[axis])
     for (place, axis), sizes in ties.items():
         got, expected = tf.shape(found[place])[axis], _broadcast_sizes(tf.stack(sizes))
-        error = call.shape_error("fwd", place, f"another size along axis {axis}", "an input's")
+        error = plan.shape_error("fwd", place, f"another size along axis {axis}", "an input's")
         with _asserted(tf.equal(got, expected), error, got, expected):
             found[place] = tf.identity(found[place])
     return found
@@ -85,7 +83,7 @@ def shaped(tensor: Any, shape: Shape) -> Any:
     return tensor
 
 
-def seed(call: Call, role: str, value: Any, like: Any) -> Any:
+def seed(plan: Plan, role: str, value: Any, like: Any) -> Any:
     """A `dy` or a tangent, in the shape of the tensor that it belongs to."""
     got, expected = static_shape(value), static_shape(like)
     if dims.compatible(got, expected):
@@ -93,7 +91,7 @@ def seed(call: Call, role: str, value: Any, like: Any) -> Any:
     try:  # Tapes hand on whatever they were given as output_gradients.
         return tf.broadcast_to(value, tf.shape(like))
     except (ValueError, tf.errors.InvalidArgumentError):
-        raise call.seed_error(role, got, expected) from None
+        raise plan.seed_error(role, got, expected) from None
 
 
 def derivative(plan: Plan, role: str, index: int, value: Any, inputs: list[Any], outputs: list[Any]) -> Any:
@@ -101,15 +99,14 @@ def derivative(plan: Plan, role: str, index: int, value: Any, inputs: list[Any],
     like = (inputs if role == "grad" else outputs)[index]
     if value is None:
         return tf.zeros_like(like)
-    call = plan.call
     if role == "grad" and isinstance(value, tf.IndexedSlices) and _has_rows_of(value, like):
-        return _sparse(call, index, value, like)
-    tensor = _cast(call, role, index, value, numpy_dtype(like.dtype))
+        return _sparse(plan, index, value, like)
+    tensor = _cast(plan, role, index, value, numpy_dtype(like.dtype))
     got, own = static_shape(tensor), static_shape(like)
     if got == own and dims.is_known(own):
         # The backward function of a tape over a function crashes if it returns a forward tensor bare.
         return tensor if tf.executing_eagerly() else tf.identity(tensor)
-    core_ranks = call.core_ranks() if role == "grad" and len(inputs) > 1 else None
+    core_ranks = plan.core_ranks() if role == "grad" and len(inputs) > 1 else None
     stretched = own
     if core_ranks is not None:
         stretched = dims.spread([static_shape(x) for x in inputs], core_ranks)[index]
@@ -119,11 +116,11 @@ def derivative(plan: Plan, role: str, index: int, value: Any, inputs: list[Any],
             return tf.reshape(tf.reduce_sum(tensor, axes), own)
     elif core_ranks is not None or dims.compatible(got, own):
         limit = None if core_ranks is None else _spread(inputs, core_ranks, index)
-        if limit is not None and call.definition.rule is None:
+        if limit is not None and plan.definition.shape is None:
             limit = _if_an_output_has_it(limit, tf.shape(like), outputs)
-        error = None if plan.compiled else call.shape_error(role, index, "A", "B")
+        error = None if plan.compiled else plan.shape_error(role, index, "A", "B")
         return _fit_at_run_time(tensor, like, limit, error)
-    raise call.shape_error(role, index, got, own)
+    raise plan.shape_error(role, index, got, own)
 
 
 def _has_rows_of(slices: Any, like: Any) -> bool:
@@ -136,12 +133,12 @@ def _has_rows_of(slices: Any, like: Any) -> bool:
     return fits and 0 not in (rows.rank, like.shape.rank) and like.shape[1:].is_compatible_with(rows[1:])
 
 
-def _sparse(call: Call, index: int, slices: Any, like: Any) -> Any:
-    values = _cast(call, "grad", index, slices.values, numpy_dtype(like.dtype))
+def _sparse(plan: Plan, index: int, slices: Any, like: Any) -> Any:
+    values = _cast(plan, "grad", index, slices.values, numpy_dtype(like.dtype))
     # New tensors, since a tape over a function crashes on a bare forward tensor.
     values, indices, shape = tf.identity(values), tf.identity(slices.indices), tf.shape(like)
     if not (tf.executing_eagerly() or graph_state.in_xla() or values.shape[1:].is_fully_defined()):
-        got, error = tf.shape(values)[1:], call.shape_error("grad", index, "rows of A", "rows of B")
+        got, error = tf.shape(values)[1:], plan.shape_error("grad", index, "rows of A", "rows of B")
         with _asserted(tf.reduce_all(tf.equal(got, shape[1:])), error, got, shape[1:]):
             values = tf.identity(values)
     return tf.IndexedSlices(
@@ -158,7 +155,7 @@ def _spread(inputs: Sequence[Any], core_ranks: Sequence[int], index: int) -> Any
 
 
 def _if_an_output_has_it(shape: Any, otherwise: Any, outputs: Sequence[Any]) -> Any:
-    """`Call.core_ranks` as ops: with nothing declared, `shape` holds only if an output has it."""
+    """`Plan.core_ranks` as ops: with nothing declared, `shape` holds only if an output has it."""
     rank = tf.reduce_max([tf.size(shape), *map(tf.rank, outputs)])
     same = [tf.reduce_all(tf.equal(_padded(tf.shape(y), rank), _padded(shape, rank))) for y in outputs]
     otherwise = _padded(otherwise, tf.size(shape))
@@ -193,9 +190,9 @@ def _padded(shape: Any, rank: Any) -> Any:
     return tf.concat([tf.ones([rank - tf.size(shape)], tf.int32), shape], 0)
 
 
-def _cast(call: Call, role: str, index: int, value: Any, dtype: Any) -> Any:
+def _cast(plan: Plan, role: str, index: int, value: Any, dtype: Any) -> Any:
     if isinstance(value, (tf.RaggedTensor, tf.SparseTensor)):
-        raise call.result_error(role, index, f"is a {type(value).__name__}. Return dense tensors.")
+        raise plan.result_error(role, index, f"is a {type(value).__name__}. Return dense tensors.")
     try:
         if dtype is not None and not tf.is_tensor(value) and not isinstance(value, tf.IndexedSlices):
             value = arrays.cast(arrays.as_array(value), dtype)
@@ -203,10 +200,10 @@ def _cast(call: Call, role: str, index: int, value: Any, dtype: Any) -> Any:
         found = numpy_dtype(tensor.dtype)
     except (TypeError, ValueError) as error:
         problem = f"is no tensor of the right dtype ({error})"
-        raise call.dtype_error(role, index, problem, arrays.is_complex(value)) from None
+        raise plan.dtype_error(role, index, problem, arrays.is_complex(value)) from None
     if dtype is None or found == dtype:
         return tensor
     if not arrays.can_cast(found, dtype):
         problem = f"has dtype {tensor.dtype.name}, which is not cast to {np.dtype(dtype).name}"
-        raise call.dtype_error(role, index, problem, tensor.dtype.is_complex)
+        raise plan.dtype_error(role, index, problem, tensor.dtype.is_complex)
     return tf.cast(tensor, dtype)
