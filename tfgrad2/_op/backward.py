@@ -64,8 +64,8 @@ def backward(
         gradients = _gradients(plan, values, boxes, dys, purpose)
     else:
         again = functools.partial(_call_again, plan)
-        gradients = _gradients(plan, values, boxes, dys, purpose)
-        gradients = observers.of_ops(again, definition.fwd, definition.grad, inputs, outputs, dys, gradients)
+        compute = functools.partial(_gradients, plan, values, boxes, dys, purpose)
+        gradients = observers.of_ops(again, definition.fwd, definition.grad, inputs, outputs, dys, compute)
     return gradients + [None] * len(saved)
 
 
