@@ -195,14 +195,14 @@ def test_closures_of_one_function(prove, scales, word):
 
 
 NOT_COMPARABLE = {
-    "tensor": ("t = x * x", "t * dy", "it reads other tensors"),
+    "tensor": ("t = x * x", "t * dy", "it read [["),
     "noise": ("pass", "dy + tf.random.normal([2, 2], seed=1)", "it draws random numbers"),
     "random array": ("a = np.float32(np.random.RandomState().randn(2))", "A[0] * dy", "it reads arrays"),
     "random number": ("a = np.random.RandomState().rand()", "A[0] * dy", "it reads arrays"),
     "state": (
         "a = [1.0]",
         "dy * tfgrad2.compat.py_func(lambda: np.float32(a.append(0) or len(a)), [], tf.float32)",
-        "it is random, or reads state",
+        "it is random, or reads Python state",
     ),
 }
 
@@ -229,7 +229,7 @@ def test_a_rule_that_is_right_only_after_the_program_has_ended(prove):
 def test_a_port_whose_rule_reads_a_variable(prove):
     new = 'with ported({"Identity": lambda op, dy: -SCALE * dy}): return tf.identity(x)'
     shared = "SCALE = tf.Variable(0.5) if tf.executing_eagerly() else None"
-    assert_said(prove(FLIPPED, new, shared), "ran, not comparable: in the port, it reads other tensors")
+    assert_said(prove(FLIPPED, new, shared), "same")
 
 
 @pytest.mark.once

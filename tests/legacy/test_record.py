@@ -264,7 +264,7 @@ def changed(**changes):
         (lambda path: np.savez(path, weights=np.ones(3)), "damaged"),
         (changed(manifest=np.frombuffer(b'{"rules": [{}]}', np.uint8)), "damaged"),
         (changed(manifest=np.array([{}], object)), "damaged"),
-        (changed(version=2), "version 2, which is newer"),
+        (changed(version=3), "version 3, which is newer"),
         (lambda path: changed(more=np.zeros(2**25, np.uint8))(path), "more than the 32 MiB"),
     ],
     ids=["cut", "empty", "other", "manifest", "pickle", "newer", "large"],
@@ -282,7 +282,7 @@ def test_the_file_is_as_documented(command, write):
         manifest = json.loads(file["manifest"].tobytes())
         (rule,) = manifest["rules"]
         (sample,) = rule["samples"]
-        assert (file["version"], rule["op_type"], rule["name"]) == (1, "Round", "Identity")
+        assert (file["version"], rule["op_type"], rule["name"]) == (2, "Round", "Identity")
         assert file[sample["outputs"][0]["array"]].tolist() == [0.0, 2.0]
         assert sample["gradients"] == {"0": sample["dys"][0]}
     assert [key for key in [*manifest, *rule, *sample, *sample["dys"][0]] if f"`{key}`" not in page] == []

@@ -66,7 +66,8 @@ def _compare(options: argparse.Namespace, undo: contextlib.ExitStack) -> int:
 def _as_json(verdict: Any) -> dict[str, Any]:
     rule = verdict.rule
     named = {"op_type": rule.op_type, "rule": rule.name, "scopes": rule.scopes}
-    return {**named, "verdict": verdict.word, "detail": verdict.detail}
+    reach = {"recorded_reach": rule.reach, "reach": verdict.reach}
+    return {**named, "verdict": verdict.word, "detail": verdict.detail, **reach}
 
 
 @contextlib.contextmanager

@@ -40,11 +40,11 @@ def _record(options: argparse.Namespace, undo: contextlib.ExitStack) -> int:
     from tfgrad2.cli.proving import recording, selection
 
     with watched.replaying(options):
-        rules = selection.recorded_rules(observer.definitions())
+        rules = selection.recorded_rules(observer)
     recording.write(path, rules, sys.modules["tensorflow"].__version__)
     for rule in rules:
         obstacles = [f"; not comparable: {sample.obstacle}" for sample in rule.samples if sample.obstacle]
-        say(f"{rule.title}: {counted(len(rule.samples), 'sample')}{''.join(obstacles[:1])}")
+        say(f"{rule.title}: {rule.summary}{''.join(obstacles[:1])}")
     say(f"Recorded {counted(len(rules), 'rule')} in {options.file}.")
     return 0
 

@@ -50,7 +50,8 @@ def use_gradient(grad_f: Gradient) -> Callable[[Function], Function]:
             inputs = [tf.convert_to_tensor(x) for x in arguments]
             with behind_custom_gradient(repr(name)):
                 result = function(*arguments, **keywords)
-            outputs = with_rule(rule, "PyFunc", name, inputs, tf.nest.flatten(result))
+            forward = tf_fn(functools.partial(function, **keywords) if keywords else function)
+            outputs = with_rule(rule, "PyFunc", name, inputs, tf.nest.flatten(result), forward)
             return tf.nest.pack_sequence_as(result, outputs)
 
         return unconverted(named_after(function, wrapped))

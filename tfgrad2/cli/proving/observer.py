@@ -15,11 +15,14 @@ import tensorflow as tf
 
 from tfgrad2._base import observers
 from tfgrad2._base.scopes import suspended
-from tfgrad2._tf import stock
+from tfgrad2._base.user_functions import is_tf_fn
+from tfgrad2._tf import patcher, stock
 from tfgrad2.cli.proving import inspection
-from tfgrad2.cli.proving._tf import backward_passes, taps
-from tfgrad2.cli.proving.recording import Sample
+from tfgrad2.cli.proving._tf import backward_passes, callbacks, reads, taps
+from tfgrad2.cli.proving.reach import Reach
+from tfgrad2.cli.proving.recording import Sample, Value, digest
 from tfgrad2.cli.proving.values import Template, value_of
+from tfgrad2.compat import py_func
 from tfgrad2.overrides.hooks import op_tables
 
 Function = Callable[..., Any]
@@ -28,6 +31,8 @@ _USES = 128  # For each definition. An eager program may make a new closure at e
 _KINDS = 8  # Of shapes and attributes, for each use.
 _USE_BYTES = 4 * 2**20
 _TOTAL_BYTES = 512 * 2**20
+_SETTINGS = 32  # For each use.
+_SETTING_SIZE = 64  # The most elements in a value of one.
 
 
 @dataclass(eq=False)
@@ -38,7 +43,11 @@ class Use:
         op_type: None for a `with_gradient` op.
         functions: The user's code, the gradient first.
         run: `run(op, *dys)` is the rule as the program ran it; or `run(*inputs)` calls the op.
+        forward: For a callback or a Defun, `forward(inputs, output dtypes)` computes the op's outputs.
+        forward_function: The user's code in `forward`.
         kept: Samples, by their kind (shapes and attributes) and their place in it, from 1 to 3.
+        settings: Samples of further runs, with only the small values that steer the rule: what it read, and
+            the inputs of a `with_gradient` op after the first, such as the scale of `reverse_gradient`.
     """
 
     op_type: str | None
@@ -47,6 +56,9 @@ class Use:
     run: Function
     is_eager: bool = field(default_factory=tf.executing_eagerly)
     scopes: list[str] = field(default_factory=list)
+    forward: Function | None = None
+    forward_function: Any = None
+    settings: dict[Hashable, Sample] = field(default_factory=dict)
     kept: dict[tuple[Hashable, int], Sample] = field(default_factory=dict)
     runs: collections.Counter[Hashable] = field(default_factory=collections.Counter)
 
@@ -59,6 +71,11 @@ class Use:
     def location(self) -> str:
         return inspection.location(self.functions[0])
 
+    @property
+    def definition(self) -> Hashable:
+        """The same for all uses of one piece of code for one op type."""
+        return self.op_type, self.name, self.location
+
 
 class Observer:
     """Observes until `undo` is closed.
@@ -66,6 +83,7 @@ class Observer:
     Attributes:
         stock_maps: For each op type and gradient name, where a stock map of the user's had that entry.
         stock_maps_run: Those entries through which a gradient has run.
+        reach: Counts ops by their use, or by its definition if that has too many uses to keep.
     """
 
     def __init__(self, steps: int | None, undo: contextlib.ExitStack, with_ops: bool) -> None:
@@ -75,17 +93,22 @@ class Observer:
         self._bytes = 0
         self._lock = threading.RLock()
         self._taps = taps.Taps(undo)
-        self.passes = backward_passes.Passes(steps, self._taps, undo)
+        self.reach = Reach()
+        self.passes = backward_passes.Passes(steps, self._taps, self.reach, undo)
+        undo.enter_context(callbacks.defun_gradients_seen(self._stock_defun))
         undo.enter_context(stock.method_replaced(tf.Graph, "gradient_override_map", self._stock_map))
         undo.enter_context(backward_passes.stock_overrides_seen(self._stock_override))
-        undo.enter_context(stock.replaced(observers, "of_rules", lambda _: self._rule))
+        undo.enter_context(patcher.replaced(observers, "of_rules", lambda _: self._rule))
         if with_ops:
-            undo.enter_context(stock.replaced(observers, "of_ops", lambda _: self._op))
+            undo.enter_context(patcher.replaced(observers, "of_ops", lambda _: self._op))
 
     def definitions(self) -> list[list[Use]]:
         """The uses that ran, grouped by op type and by the code of their function."""
         with self._lock:
             return [list(uses.values()) for uses in self._uses.values()]
+
+    def reach_of(self, uses: Sequence[Use]) -> list[int] | None:
+        return self.reach.of({*uses, *(use.definition for use in uses)})
 
     def _stock_map(self, original: Function, caller: Any, graph: Any, op_type_map: Any) -> Any:
         place = inspection.place(
@@ -102,7 +125,7 @@ class Observer:
         if registered is None:
             if is_builtin:  # As in {"Floor": "StopGradient"}.
                 use = Use(op.type, label, [None], lambda op, *_: [None] * len(op.inputs), scopes=scopes)
-                self._observe(use, label, op, op.outputs, [None] * len(op.inputs), entry)
+                self._observe(use, label, op, op.outputs, lambda: [None] * len(op.inputs), entry)
             return None
         function = inspection.function_of(label)
         is_librarys = stock.is_library(inspection.module_of(function)) and not (is_builtin or scopes)
@@ -110,71 +133,95 @@ class Observer:
             return registered
 
         def gradient(op: Any, *dys: Any) -> Any:
-            result = registered(op, *dys)
-            gradients = list(result) if isinstance(result, (list, tuple)) else [result]
-            if len(gradients) != len(op.inputs):
-                return result  # TensorFlow reports it.
             use = Use(op.type, inspection.name_of(function, label), [function], function, scopes=scopes)
-            return self._observe(use, inspection.identity(function), op, dys, gradients, entry)
+            return self._observe_rule(use, op, dys, lambda: registered(op, *dys), entry)
 
         return gradient
+
+    def _stock_defun(
+        self, function: Any, rule: Function, forward: Function, op: Any, dys: Any, compute: Function
+    ) -> Any:
+        use = Use("Defun", inspection.name_of(function), [function], rule)
+        view = types.SimpleNamespace(type="Defun", name=op.name, inputs=op.inputs, outputs=op.outputs)
+        view.callback = forward
+        return self._observe_rule(use, view, dys, compute)
 
     def _rule(self, rule: Any, op: Any, dys: Sequence[Any], compute: Function) -> list[Any]:
         function = inspection.function_of(rule.rule)
         name = inspection.name_of(function, rule.rule if isinstance(rule.rule, str) else None)
-        return self._observe(
-            Use(op.type, name, [function], rule), inspection.identity(function), op, dys, compute()
-        )
+        return self._observe_rule(Use(op.type, name, [function], rule), op, dys, compute)
 
     def _op(
         self, call: Function, fwd: Any, grad: Any, inputs: Any, outputs: Any, dys: Any, compute: Function
     ) -> Any:
         functions = [inspection.function_of(grad), inspection.function_of(fwd), call]
-        use = Use(None, inspection.name_of(functions[0]), functions, call)
+        use = Use(None, inspection.name_of(functions[0]), functions, call, forward_function=call)
         op = types.SimpleNamespace(type=None, name=use.name, inputs=inputs, outputs=outputs)
-        return self._observe(use, use, op, dys, list(compute()))
+        return self._observe(use, use, op, dys, compute)
+
+    def _observe_rule(self, use: Use, op: Any, dys: Any, compute: Function, entry: Any = None) -> list[Any]:
+        """Callbacks may share one gradient function, so a use is a pair of the two."""
+        callback = getattr(op, "callback", None)
+        if isinstance(op, tf.Operation) and op.type in ("PyFunc", "PyFuncStateless"):
+            callback = callbacks.function_of_token(op)
+        if callback is not None:
+            use.forward_function = inspection.forward_of(callback)
+            if op.type == "Defun" or is_tf_fn(callback):
+                use.forward = lambda inputs, dtypes: tf.nest.flatten(callback(*inputs))
+            else:
+                use.forward = functools.partial(py_func, callback)
+        key = inspection.identity(use.functions[0]), inspection.identity(use.forward_function)
+        return self._observe(use, key, op, dys, compute, entry)
 
     def _observe(
-        self, use: Use, key: Hashable, op: Any, dys: Sequence[Any], gradients: list[Any], entry: Any = None
-    ) -> list[Any]:
+        self, use: Use, key: Hashable, op: Any, dys: Sequence[Any], compute: Function, entry: Any = None
+    ) -> Any:
         """Sample a run of `use`, now or whenever its graph runs, and return the gradients to go on with."""
         if backward_passes.is_a_trial():
-            return gradients
-        template = Template(op, dys)
-        tensors = [*op.inputs, *op.outputs, *dys]
+            return compute()
+        result, outside = reads.watch(compute, [*op.inputs, *op.outputs, *dys])
+        gradients = list(result) if isinstance(result, (list, tuple)) else [result]
+        if len(gradients) != len(op.inputs):
+            return result  # TensorFlow reports it.
+        tensors = [*op.inputs, *op.outputs, *dys, *outside.values()]
         known = [index for index, tensor in enumerate(tensors) if taps.is_readable(tensor)]
-        blocked: dict[int, Any] = {index: None for index, g in enumerate(gradients) if g is None}
         readable = {index: g for index, g in enumerate(gradients) if taps.is_readable(g)}
-        definition = (use.op_type, use.name, use.location)
+        blocked: dict[int, Any] = {index: None for index, g in enumerate(gradients) if g is None}
+        template, count = Template(op, dys, outside), self.reach.counter()
+        steering = [*range(len(tensors) - len(outside), len(tensors))]
+        steering += range(1, len(op.inputs)) if use.op_type is None else ()
 
-        def ran(kind: Hashable, make: Callable[[], Sample] | None) -> None:
+        def ran(
+            index: int | None, kind: Hashable, array: Function | None, read: Any, found: Function
+        ) -> None:
+            """`array(position)` gives each of the values `read`, and `found()` the gradients."""
             with self._lock:
-                self.stock_maps_run.add(entry)
-                uses = self._uses.setdefault(definition, {})
-                first = uses.setdefault(key, use) if len(uses) < _USES else uses.get(key)
-                if first is not None:
-                    first.scopes = list(dict.fromkeys(first.scopes + use.scopes))
-                    if make is not None and (self._bytes < _TOTAL_BYTES or len(uses) == 1):
-                        self._bytes += _keep(first, (template.kind, kind), make)
+                kept = self._register(use, key, entry)
+                if index is None:
+                    self.reach.cannot_count(kept or use.definition)
+                else:
+                    count(kept or use.definition, index)
+                if kept is None or array is None:
+                    return
+
+                def sample() -> Sample:
+                    return template.sample({i: array(i) for i in read}, {**blocked, **found()})
+
+                if self._bytes < _TOTAL_BYTES or len(self._uses[use.definition]) == 1:
+                    self._bytes += _keep(kept, (template.kind, kind), sample)
+                if steering and len(kept.settings) < _SETTINGS:
+                    _keep_setting(kept, template, {i: array(i) for i in steering if i in read})
 
         def tapped(index: int, dtype: Any, read: list[int], gradient: Any, *arrays: Any) -> None:
-            def make() -> Sample:
-                return template.sample(dict(zip(read, arrays)), {**blocked, index: value_of(dtype, gradient)})
-
-            ran((index, *map(np.shape, arrays)), make)
-
-        def eagerly() -> Sample:
-            with suspended():
-                found = {i: value_of(g.dtype, tf.convert_to_tensor(g).numpy()) for i, g in readable.items()}
-                arrays = {index: tf.convert_to_tensor(tensors[index]).numpy() for index in known}
-            return template.sample(arrays, {**blocked, **found})
+            kind, array = (index, *map(np.shape, arrays)), dict(zip(read, arrays)).get
+            ran(index, kind, array, read, lambda: {index: value_of(dtype, gradient)})
 
         if tf.executing_eagerly():
-            ran(None, eagerly)
+            self._eagerly(ran, tensors, known, readable)
         elif not readable:  # There is nothing to put a tap on.
-            ran(None, lambda: template.sample({}, blocked))
+            ran(None, None, {}.get, [], dict)
         elif not self._taps.are_possible():
-            ran(None, None)
+            ran(None, None, None, [], dict)
         else:
             for index, gradient in readable.items():
                 free = taps.computed_anyway([tensors[i] for i in known], gradient)
@@ -184,6 +231,35 @@ class Observer:
                     callback, [gradient, *(tensors[i] for i in read)], [gradient]
                 )
         return gradients
+
+    @staticmethod
+    def _eagerly(ran: Function, tensors: list[Any], known: list[int], gradients: dict[int, Any]) -> None:
+        def found() -> dict[int, Value]:
+            return {i: value_of(g.dtype, tf.convert_to_tensor(g).numpy()) for i, g in gradients.items()}
+
+        with suspended():
+            ran(0, None, lambda index: tf.convert_to_tensor(tensors[index]).numpy(), known, found)
+
+    def _register(self, use: Use, key: Hashable, entry: Any) -> Use | None:
+        """The first use with this key, which holds the samples of all; None if there are too many keys."""
+        self.stock_maps_run.add(entry)
+        uses = self._uses.setdefault(use.definition, {})
+        first = uses.setdefault(key, use) if len(uses) < _USES else uses.get(key)
+        if first is not None:
+            first.scopes = list(dict.fromkeys(first.scopes + use.scopes))
+        return first
+
+
+def _keep_setting(use: Use, template: Template, arrays: dict[int, Any]) -> None:
+    if all(np.size(array) <= _SETTING_SIZE for array in arrays.values()):
+        sample = template.sample(arrays, {})
+        use.settings.setdefault(setting_of(use, sample), sample)
+
+
+def setting_of(use: Use, sample: Sample, shared_inputs: int = 1) -> Hashable:
+    """A key that is equal for two runs with the same reads and, for an op, the same further inputs."""
+    values = [*sample.reads, *(sample.inputs[shared_inputs:] if use.op_type is None else ())]
+    return tuple(None if value.array is None else digest(value.array) for value in values)
 
 
 def _keep(use: Use, kind: Hashable, make: Callable[[], Sample]) -> int:

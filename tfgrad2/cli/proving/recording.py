@@ -8,13 +8,14 @@ import os
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from tfgrad2.cli.launch import CommandError
+from tfgrad2.cli.terminal import counted
 
-VERSION = 1
+VERSION = 2
 #: The most that the samples of a file hold, and the most that is read from one, in bytes.
 SAMPLE_BYTES = 16 * 2**20
 FILE_BYTES = 2 * SAMPLE_BYTES
@@ -29,6 +30,14 @@ class Value:
     array: Any
 
 
+@dataclass(frozen=True)
+class Forward:
+    """What is known of the forward function of a callback or a Defun. The fields are those of `Sample`."""
+
+    obstacle: str | None
+    data: frozenset[str]
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
     """One run of a rule.
@@ -38,6 +47,9 @@ class Sample:
         obstacle: Why the rule's result does not follow from these values alone, or None.
         data: Digests of the arrays and computed numbers that the rule reads besides these values.
         cropped: Whether the values are corners of larger ones, so that outputs do not follow from inputs.
+        reads: The tensors and variables that the rule took from outside its op.
+        sources: A key for each of `reads`, which means nothing to another process and is not stored.
+        forward: None, unless the op has a forward function and both its inputs and its outputs are known.
     """
 
     op_name: str
@@ -49,10 +61,26 @@ class Sample:
     obstacle: str | None = None
     data: frozenset[str] = frozenset()
     cropped: bool = False
+    reads: Sequence[Value] = ()
+    sources: Sequence[Hashable] = ()
+    forward: Forward | None = None
 
     def values(self) -> Iterator[Value]:
-        everything = (*self.inputs, *self.outputs, *self.dys, *self.gradients.values())
+        everything = (*self.inputs, *self.outputs, *self.dys, *self.gradients.values(), *self.reads)
         return (value for value in everything if value is not None)
+
+    @property
+    def has_inputs(self) -> bool:
+        return all(value.array is not None for value in self.inputs)
+
+    @property
+    def has_outputs(self) -> bool:
+        return all(value.array is not None for value in self.outputs)
+
+    @property
+    def shows_forward(self) -> bool:
+        """Whether its outputs are what the op computes from its inputs."""
+        return self.forward is not None or (self.has_inputs and self.has_outputs and not self.cropped)
 
     @property
     def nbytes(self) -> int:
@@ -61,17 +89,33 @@ class Sample:
 
 @dataclass(frozen=True, eq=False)
 class RecordedRule:
-    """One function, or one built-in gradient, as the rule for one op type."""
+    """One function, or one built-in gradient, as the rule for one op type.
+
+    Attributes:
+        reach: How many ops it ran for in each kind of backward pass, largest first. None if that is unknown.
+    """
 
     op_type: str
     name: str
     scopes: Sequence[str]
     samples: Sequence[Sample]
+    reach: Sequence[int] | None = None
 
     @property
     def title(self) -> str:
         more = f" and {len(self.scopes) - 1} more" if len(self.scopes) > 1 else ""
         return f"{self.op_type} -> {self.name}" + (f" ({self.scopes[0]}{more})" if self.scopes else "")
+
+    @property
+    def summary(self) -> str:
+        return counted(len(self.samples), "sample") + (
+            f", for {reach_text(self.reach)}" if self.reach else ""
+        )
+
+
+def reach_text(reach: Sequence[int]) -> str:
+    """As "8 ops", or "8 and 4 ops" for two kinds of backward pass."""
+    return " and ".join([*map(str, reach[:-1]), counted(reach[-1], "op")])
 
 
 def digest(array: Any) -> str:
@@ -91,9 +135,12 @@ def write(path: Path, rules: Sequence[RecordedRule], tensorflow: str) -> None:
         return {"dtype": tensor.dtype, "shape": tensor.shape, "array": key}
 
     def sample(one: Sample) -> Any:
-        lists = {field: [*map(value, getattr(one, field))] for field in ("inputs", "outputs", "dys")}
+        lists = {field: [*map(value, getattr(one, field))] for field in ("inputs", "outputs", "dys", "reads")}
         gradients = {index: value(gradient) for index, gradient in one.gradients.items()}
-        return {**vars(one), **lists, "gradients": gradients, "data": sorted(one.data)}
+        forward = one.forward and {**vars(one.forward), "data": sorted(one.forward.data)}
+        fields = {**vars(one), **lists, "gradients": gradients, "data": sorted(one.data), "forward": forward}
+        del fields["sources"]
+        return fields
 
     entries = [{**vars(rule), "samples": [*map(sample, rule.samples)]} for rule in rules]
     manifest = np.frombuffer(json.dumps({"tensorflow": tensorflow, "rules": entries}).encode(), np.uint8)
@@ -143,7 +190,8 @@ def _read(path: Path, file: Any) -> list[RecordedRule]:
         return Value(_checked(entry["dtype"], str), shape, None if array is None else array.reshape(shape))
 
     def sample(entry: Any) -> Sample:
-        inputs = [*map(value, entry["inputs"])]
+        entry = {"reads": [], "forward": None, **entry} if version == 1 else entry
+        inputs, forward = [*map(value, entry["inputs"])], entry["forward"]
         return Sample(
             _checked(entry["op_name"], str),
             _checked(entry["attributes"], dict),
@@ -151,9 +199,11 @@ def _read(path: Path, file: Any) -> list[RecordedRule]:
             [*map(value, entry["outputs"])],
             [dy and value(dy) for dy in entry["dys"]],
             {range(len(inputs))[int(index)]: g and value(g) for index, g in entry["gradients"].items()},
-            entry["obstacle"] and _checked(entry["obstacle"], str),
+            _text_or_none(entry["obstacle"]),
             frozenset(entry["data"]),
             _checked(entry["cropped"], bool),
+            reads=[*map(value, entry["reads"])],
+            forward=forward and Forward(_text_or_none(forward["obstacle"]), frozenset(forward["data"])),
         )
 
     rules = [
@@ -162,12 +212,17 @@ def _read(path: Path, file: Any) -> list[RecordedRule]:
             _checked(entry["name"], str),
             [_checked(scope, str) for scope in entry["scopes"]],
             [*map(sample, entry["samples"])],
+            None if version == 1 else entry["reach"] and [_checked(count, int) for count in entry["reach"]],
         )
         for entry in json.loads(archive["manifest"].tobytes())["rules"]
     ]
     if version < 1 or not rules:
         raise ValueError("record writes no such file")
     return rules
+
+
+def _text_or_none(value: Any) -> str | None:
+    return None if value is None else _checked(value, str)
 
 
 def _checked(value: Any, kind: type) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Mapping, Sequence
+from typing import Any, Hashable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -24,7 +24,7 @@ _STORED_ATTRIBUTES = {
 class Template:
     """What is static about an op's samples. It holds no tensor, since a tap holds it."""
 
-    def __init__(self, op: Any, dys: Sequence[Any]) -> None:
+    def __init__(self, op: Any, dys: Sequence[Any], reads: Mapping[Hashable, Any]) -> None:
         self._name, self._attributes = op.name, _attributes(op)
         self._inputs, self._outputs = len(op.inputs), len(op.outputs)
         seeds = [
@@ -32,13 +32,20 @@ class Template:
         ]
         self._specs = [t if t is None else _spec(t) for t in (*op.inputs, *op.outputs, *seeds)]
         self.kind = repr((self._attributes, self._specs))
+        self._reads = [(source, tensor.dtype) for source, tensor in reads.items()]
 
     def sample(self, arrays: Mapping[int, Any], gradients: Mapping[int, Value | None]) -> Sample:
-        """`arrays` has the values that are known, by position among the inputs, outputs and `dy`s."""
+        """`arrays` has the values that are known, by position among the inputs, outputs, `dy`s and reads."""
         start, end = self._inputs, self._inputs + self._outputs
         # An input is shaped like its gradient, an output like its dy, and most ops keep their shape.
         shapes = {index: gradient.shape for index, gradient in gradients.items() if gradient is not None}
-        shapes.update({index - self._outputs: np.shape(a) for index, a in arrays.items() if index >= end})
+        shapes.update(
+            {
+                index - self._outputs: np.shape(a)
+                for index, a in arrays.items()
+                if end <= index < len(self._specs)
+            }
+        )
 
         def value(index: int, dtype: Any, static: Any) -> Value:
             if index in arrays:
@@ -51,8 +58,14 @@ class Template:
             return Value(dtype.name, tuple(shapes.get(index, guess)), None)
 
         values: Any = [spec and value(index, *spec) for index, spec in enumerate(self._specs)]
+        reads = {
+            source: value_of(dtype, arrays[index])
+            for index, (source, dtype) in enumerate(self._reads, len(self._specs))
+            if index in arrays
+        }
+        lists = values[:start], values[start:end], values[end:]
         return Sample(
-            self._name, self._attributes, values[:start], values[start:end], values[end:], gradients
+            self._name, self._attributes, *lists, gradients, reads=[*reads.values()], sources=[*reads]
         )
 
 
@@ -83,12 +96,14 @@ def value_of(dtype: Any, array: Any) -> Value:
     return Value(dtype.name, array.shape, array)
 
 
-def tensor_of(value: Value, filler: float) -> Any:
-    """The value as a tensor, made of `filler` if the program did not compute it."""
+def array_of(value: Value, filler: float = 0.0) -> Any:
+    """The value in its own dtype, made of `filler` if the program did not compute it."""
     dtype = tf.as_dtype(value.dtype)
     if dtype == tf.string:
-        return tf.constant(
-            np.full(value.shape, b"", object) if value.array is None else value.array.astype(object)
-        )
+        return np.full(value.shape, b"", object) if value.array is None else value.array.astype(object)
     array = np.full(value.shape, 0 if dtype.is_integer else filler) if value.array is None else value.array
-    return tf.constant(array.astype(dtype.as_numpy_dtype))
+    return array.astype(dtype.as_numpy_dtype)
+
+
+def tensor_of(value: Value, filler: float) -> Any:
+    return tf.constant(array_of(value, filler))

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Sequence
 
-import numpy as np
-
-from tfgrad2.cli.proving import inspection, replay
+from tfgrad2.cli.proving import inspection, reach, replay
 from tfgrad2.cli.proving.observer import Observer, Use
-from tfgrad2.cli.proving.recording import RecordedRule, Sample
-from tfgrad2.cli.terminal import counted
+from tfgrad2.cli.proving.recording import RecordedRule, Sample, reach_text
+from tfgrad2.cli.proving.trials import DIFFERS, FEWER, NEVER_RAN, NOT_COMPARABLE, SAME, Trials
 
-SAME, DIFFERS, NEVER_RAN, NOT_COMPARABLE = "same", "differs", "never ran", "ran, not comparable"
-WORDS = (SAME, NOT_COMPARABLE, DIFFERS, NEVER_RAN)
+WORDS = (SAME, FEWER, NOT_COMPARABLE, DIFFERS, NEVER_RAN)
 FAILURES = {DIFFERS, NEVER_RAN}  # Without --strict.
-_SHOWN = 9  # Of a larger array, the worst element is shown.
+
+#: Op types whose forward is the user's own code.
+_CALLBACKS = ("PyFunc", "Defun")
+_UNKNOWN_OP = "a with_gradient op gives its gradients, but no recorded output shows that it replaces this op"
+_ALSO_OTHERS = "the port also runs it with other values or another forward, which no sample shows"
 
 #: The uses of one piece of the port's code for one op type.
 Definition = Sequence[Use]
@@ -25,9 +25,12 @@ Definition = Sequence[Use]
 
 @dataclass(frozen=True)
 class Verdict:
+    """`reach` is the port's, where its rule was found to be the same."""
+
     rule: RecordedRule
     word: str
     detail: str
+    reach: Sequence[int] | None = None
 
 
 def judge(rules: Sequence[RecordedRule], observer: Observer) -> list[Verdict]:
@@ -47,9 +50,7 @@ class _Comparison:
     def __init__(self, rules: Sequence[RecordedRule], observer: Observer) -> None:
         self._rules, self._observer = rules, observer
         self._definitions = [tuple(uses) for uses in observer.definitions()]
-        cached = functools.lru_cache(maxsize=None)
-        self._replay, self._outside_reads = cached(replay.replay), cached(replay.outside_reads)
-        self._obstacle = cached(lambda use: replay.obstacle(use, use.samples[:2]))
+        self._trials = Trials()
 
     def verdicts(self) -> list[Verdict]:
         """Lambdas and copies share a name, so first each rule claims the definition that agrees with it."""
@@ -57,93 +58,118 @@ class _Comparison:
         claims: dict[RecordedRule, list[Definition]] = {}
         for rule in self._rules:
             samples = _comparable(rule)
-            agreeing = (d for d in self._namesakes(rule, free) if any(self._gives(d, s) for s in samples))
+            agreeing = (
+                d for d in self._namesakes(rule, free) if any(self._trials.gives(d, s) for s in samples)
+            )
             claims[rule] = [next(agreeing, ())]
             free = [definition for definition in free if definition not in claims[rule]]
         for rule in self._rules:
             if not _comparable(rule):
-                namesakes = sorted(self._namesakes(rule, free), key=lambda d: not self._obstacle(d[0]))
+                namesakes = sorted(self._namesakes(rule, free), key=lambda d: not self._trials.obstacle(d[0]))
                 claims[rule] = (namesakes or self._namesakes(rule, self._definitions))[:1]
                 free = [definition for definition in free if definition not in claims[rule]]
         return [self._verdict(rule, [*filter(None, claims[rule])], free) for rule in self._rules]
 
     def _namesakes(self, rule: RecordedRule, definitions: Sequence[Definition]) -> list[Definition]:
-        """Those in the file of the rule's scope come first."""
+        """Those in the file of the rule's scope come first, and then those of the same reach."""
         # A with_gradient op has no op type. It stands for a callback of the same name.
         family = _family(rule.op_type)
-        families = (family, "") if family == "PyFunc" and rule.name != "<lambda>" else (family,)
+        families = (family, "") if family in _CALLBACKS and rule.name != "<lambda>" else (family,)
         found = [d for d in definitions if d[0].name == rule.name and _family(d[0].op_type) in families]
         files = {_file(scope) for scope in rule.scopes}
-        return sorted(found, key=lambda definition: _file(definition[0].location) not in files)
-
-    def _gives(self, uses: Sequence[Use], sample: Sample) -> bool:
-        """Whether one of the uses gives the recorded gradients, from the sample alone."""
-        for use in uses:
-            result = self._replay(use, sample)
-            if replay.agrees(sample, result):
-                is_that_op = use.op_type is not None or replay.has_recorded_outputs(sample, result)
-                if is_that_op and self._obstacle_of(use, sample) is None:
-                    return True
-        return False
-
-    def _obstacle_of(self, use: Use, sample: Sample) -> str | None:
-        """A use that ran where no values can be read has only the recorded sample to be tried on."""
-        return self._obstacle(use) if use.samples else self._outside_reads(use, sample)
+        return sorted(
+            found, key=lambda d: (_file(d[0].location) not in files, self._observer.reach_of(d) != rule.reach)
+        )
 
     def _verdict(self, rule: RecordedRule, claimed: list[Definition], free: list[Definition]) -> Verdict:
-        namesakes = self._namesakes(rule, free)
+        trials, samples, ignored = self._trials, _comparable(rule), self._ignored_maps(rule)
         ops = [use for definition in free for use in definition if use.op_type is None]
-        if not claimed and namesakes:  # Another definition of that name must not vouch for this one.
-            suspects = witnesses = [use for definition in namesakes for use in definition]
-        else:  # A port by hand may use a rule of another name, or a with_gradient op with the same outputs.
-            names = {other.name for other in self._rules} - {rule.name}
-            kin = [d for d in self._definitions if _family(d[0].op_type) == _family(rule.op_type)]
-            own = [use for definition in claimed for use in definition]
-            witnesses = own + [use for d in kin if d[0].name not in names for use in d] + ops
-            first = rule.samples[:1]
-            suspects = own or [
-                u for u in ops for s in first if replay.has_recorded_outputs(s, self._replay(u, s))
-            ]
-        samples = _comparable(rule)
-        failed = next((sample for sample in samples if not self._gives(witnesses, sample)), None)
-        ignored = self._ignored_maps(rule)
-        if not suspects and (failed is not None or not samples):
-            return Verdict(rule, NEVER_RAN, self._why_never(rule, ignored))
-        if failed is not None:
-            return Verdict(rule, *self._blame(suspects, failed))
-        if ignored and len(rule.scopes) > 1:  # It runs, but in fewer places.
+        witnesses, suspects = self._candidates(rule, claimed, free, ops)
+        failed = (sample for sample in samples if not trials.gives(witnesses, sample))
+        first = next(failed, None)
+        if first is not None or not (samples or suspects):
+            if not ignored and self._merges(rule, suspects or ops):
+                return Verdict(rule, NOT_COMPARABLE, "an op of the port replaces it together with other ops")
+            if not suspects:
+                return Verdict(rule, NEVER_RAN, self._why_never(rule, ignored))
+        if first is not None:
+            word, detail = trials.blame(suspects, first)
+            if word != DIFFERS and first.reads:  # The port may have read the value of another sample.
+                later = (trials.blame(suspects, sample) for sample in failed)
+                word, detail = next((found for found in later if found[0] == DIFFERS), (word, detail))
+            return Verdict(rule, word, detail)
+        if ignored and len(rule.scopes) > 1:
             return Verdict(rule, NEVER_RAN, self._why_never(rule, ignored))
         if len(samples) < len(rule.samples) or not samples:
             reasons = (sample.obstacle for sample in rule.samples if sample.obstacle)
             return Verdict(rule, NOT_COMPARABLE, next(reasons, replay.NO_SAMPLES))
-        for use in (use for definition in claimed for use in definition if use.op_type is not None):
-            if not any(replay.agrees(sample, self._replay(use, sample)) for sample in samples):
-                return Verdict(rule, NOT_COMPARABLE, "the port also runs it with other values in its closure")
-        return Verdict(rule, SAME, counted(len(samples), "sample"))
+        for sample in samples:
+            blame = None if sample.forward is None else trials.blame_forward(witnesses, sample)
+            if blame is not None:
+                return Verdict(rule, *blame)
+        if claimed:  # A copy that another rule has claimed does not add to the reach of this one.
+            available = {use for definition in [*claimed, *free] for use in definition}
+            witnesses = [use for use in witnesses if use in available]
+        return self._agreement(rule, [use for definition in claimed for use in definition], witnesses)
 
-    def _blame(self, suspects: list[Use], sample: Sample) -> tuple[str, str]:
-        """The word and the detail for a sample that no use gives. A right port must not be said to differ."""
-        for use in suspects:
-            reason = self._obstacle_of(use, sample)
-            if reason is not None:
-                return NOT_COMPARABLE, f"in the port, {reason}"
-        data = [inspection.data_of(use.functions) for use in suspects] if sample.data else []
-        if any(data) and not any(sample.data <= own for own in data):
-            return NOT_COMPARABLE, "it reads arrays or computed numbers that have other values in the port"
-        use = min(suspects, key=lambda use: _distance(sample, self._replay(use, sample)))
-        result, where = self._replay(use, sample), use.location or use.name
-        if use.op_type is None and sample.cropped:
-            return NOT_COMPARABLE, "its tensors were too large to store whole"
-        if replay.reads_unknown_outputs(use, sample):
-            return NOT_COMPARABLE, "the port reads the op's outputs, which the old program did not compute"
-        found = None if result.error else replay.difference(sample, result)
-        if found is not None:
-            return DIFFERS, _describe(sample, where, *found)
-        if result.error is None:
-            return DIFFERS, f"for {_values(sample, None)}, the op of {where} gives other outputs"
-        if use.samples and _shapes(sample) not in map(_shapes, use.samples):
-            return NOT_COMPARABLE, f"the port has other shapes, and for the old ones raises {result.error}"
-        return DIFFERS, f"for {_values(sample, None)}, {where} raises {result.error}"
+    def _candidates(
+        self, rule: RecordedRule, claimed: list[Definition], free: list[Definition], ops: list[Use]
+    ) -> tuple[list[Use], list[Use]]:
+        """The uses that may vouch for the rule, and those that are to blame if none does."""
+        namesakes = [use for definition in self._namesakes(rule, free) for use in definition]
+        if namesakes and not claimed:  # Another definition of that name must not vouch for this one.
+            return namesakes, namesakes
+        # A port by hand may use a rule of another name, or a with_gradient op with the same outputs.
+        names = {other.name for other in self._rules} - {rule.name}
+        kin = [d for d in self._definitions if _family(d[0].op_type) == _family(rule.op_type)]
+        own = [use for definition in claimed for use in definition]
+        witnesses = own + [use for d in kin if d[0].name not in names for use in d] + ops
+        suspects = own or [use for use in ops for s in rule.samples[:1] if self._trials.stands_for(use, s)]
+        return list(dict.fromkeys(witnesses)), suspects
+
+    def _merges(self, rule: RecordedRule, uses: Sequence[Use]) -> bool:
+        """Whether a `with_gradient` op that stands for no other rule runs this op type among others."""
+        others = [sample for other in self._rules if other is not rule for sample in _comparable(other)]
+        for use in uses if _family(rule.op_type) not in _CALLBACKS else ():
+            types = {*map(_family, self._trials.forward_op_types(use))} if use.op_type is None else set()
+            if types > {_family(rule.op_type)} and not any(self._trials.gives([use], s) for s in others):
+                return True
+        return False
+
+    def _agreement(self, rule: RecordedRule, own: list[Use], witnesses: list[Use]) -> Verdict:
+        """The verdict for a rule of which the port gives every sample. It may still be wrong elsewhere."""
+        trials, samples = self._trials, rule.samples
+        # Another rule may give a sample by chance, so it counts if it gives all, or one that the others miss.
+        uses = [use for use in witnesses if use in own or all(trials.gives([use], s) for s in samples)]
+        missed = [sample for sample in samples if not trials.gives(uses, sample)]
+        uses += [use for use in witnesses if use not in uses and any(trials.gives([use], s) for s in missed)]
+        is_callback = _family(rule.op_type) in _CALLBACKS
+        if not is_callback and not any(sample.shows_forward for sample in samples):
+            family = {_family(rule.op_type)} - {"Identity"}
+            if any(
+                use.op_type is None and {*map(_family, trials.forward_op_types(use))} != family
+                for use in uses
+            ):
+                return Verdict(rule, NOT_COMPARABLE, _UNKNOWN_OP)
+        if any(sample.reads for sample in samples):  # A schedule has more values than were sampled.
+            definitions = {use.definition for use in uses}
+            uses = [use for use in witnesses if use.definition in definitions]
+        else:
+            for use in uses:
+                for run in trials.settings(use, samples[0]):
+                    if not any(
+                        trials.agrees(use, s, run) and trials.has_forward(use, s, run) for s in samples
+                    ):
+                        return Verdict(rule, NOT_COMPARABLE, _ALSO_OTHERS)
+        found = self._observer.reach_of(uses)
+        if found and rule.reach and reach.is_lower(found, rule.reach):
+            old, new = reach_text(rule.reach), reach_text(found)
+            detail = f"it ran for {old} in a backward pass, and in the port for {new}"
+            return Verdict(rule, FEWER, detail, found)
+        is_unseen = is_callback and not any(sample.forward for sample in samples)
+        return Verdict(
+            rule, SAME, rule.summary + ("; its forward was not recorded" if is_unseen else ""), found
+        )
 
     def _ignored_maps(self, rule: RecordedRule) -> list[str]:
         """Where the port names this rule in a stock map, through which no gradient ran."""
@@ -168,40 +194,3 @@ class _Comparison:
 
 def _file(place: str) -> str:
     return re.split(r"[/\\]", place.rpartition(":")[0])[-1]
-
-
-def _shapes(sample: Sample) -> list[Any]:
-    return [(value.dtype, value.shape) for value in sample.inputs]
-
-
-def _distance(sample: Sample, result: replay.Replayed) -> float:
-    found = None if result.error else replay.difference(sample, result)
-    if found is None or found[3] is None:
-        return float("inf")
-    return float(np.nan_to_num(np.abs(found[1] - found[2])).sum())
-
-
-def _describe(sample: Sample, where: str, index: int, recorded: Any, found: Any, worst: Any) -> str:
-    if worst is None:
-        change = f"had shape {recorded.shape}, and {where} gives shape {found.shape}"
-        return f"for {_values(sample, None)}, the gradient of input {index} {change}"
-    at = None if recorded.size <= _SHOWN else (recorded.shape, worst)
-    change = f"was {_text(recorded, at)}, and {where} gives {_text(found, at)}"
-    return f"for {_values(sample, at)}, the gradient of input {index} {change}"
-
-
-def _values(sample: Sample, at: Any) -> str:
-    named = [(f"input {index}", value) for index, value in enumerate(sample.inputs)]
-    named += [
-        (f"dy {index}" if len(sample.dys) > 1 else "dy", dy) for index, dy in enumerate(sample.dys) if dy
-    ]
-    return ", ".join(f"{name} = {_text(value.array, at)}" for name, value in named if value.array is not None)
-
-
-def _text(array: Any, at: Any) -> str:
-    if at is not None and array.shape == at[0]:
-        return f"{_text(array[(*at[1], ...)], None)} at {[*map(int, at[1])]}"
-    if array.size > _SHOWN:
-        return f"an array of shape {array.shape}"
-    formats: Any = {"float_kind": "{:.7g}".format}
-    return " ".join(np.array2string(array, separator=", ", formatter=formats).split())

@@ -10,8 +10,9 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from tfgrad2._base.frames import module_of
-from tfgrad2._tf import stock
+from tfgrad2._tf import patcher, stock
 from tfgrad2.cli.proving._tf import taps
+from tfgrad2.cli.proving.reach import Reach
 
 Function = Callable[..., Any]
 
@@ -29,24 +30,26 @@ class Passes:
     eager pass, or of the next run of a graph.
     """
 
-    def __init__(self, limit: int | None, graph_taps: taps.Taps, undo: contextlib.ExitStack) -> None:
+    def __init__(
+        self, limit: int | None, graph_taps: taps.Taps, reach: Reach, undo: contextlib.ExitStack
+    ) -> None:
         self.any_taken = self.stopped = False
-        self._limit, self._taps = limit, graph_taps
+        self._limit, self._taps, self._reach = limit, graph_taps, reach
         self._counted: list[bool] = []  # For each pass, whether a graph ran it. Threads may append at once.
         self._thread = threading.local()
         places = [
-            (stock.private("eager.imperative_grad"), "imperative_grad", self._pass),
-            (stock.private("ops.gradients_util"), "_GradientsHelper", self._pass),
+            (patcher.private("eager.imperative_grad"), "imperative_grad", self._pass),
+            (patcher.private("ops.gradients_util"), "_GradientsHelper", self._pass),
         ]
         if limit is not None:
-            session = stock.private("client.session:BaseSession")
+            session = patcher.private("client.session:BaseSession")
             places += [
                 (session, "_call_tf_sessionrun", self._run),
-                (stock.private("client.session:BaseSession._Callable"), "__call__", self._run),
-                (stock.private("eager.execute"), "execute", self._run),
+                (patcher.private("client.session:BaseSession._Callable"), "__call__", self._run),
+                (patcher.private("eager.execute"), "execute", self._run),
             ]
         for owner, name, handler in places:
-            undo.enter_context(stock.replaced(owner, name, functools.partial(self._outermost, handler)))
+            undo.enter_context(patcher.replaced(owner, name, functools.partial(self._outermost, handler)))
 
     def _outermost(self, handler: Function, function: Function) -> Function:
         @functools.wraps(function)
@@ -66,14 +69,13 @@ class Passes:
         if kwargs.get("src_graph") is not None or is_a_trial():
             return function(*args, **kwargs)
         self.any_taken = True
-        if self._limit is None or threading.current_thread().daemon:
-            return function(*args, **kwargs)
-        if tf.executing_eagerly():
+        is_step = self._limit is not None and not threading.current_thread().daemon
+        if is_step and tf.executing_eagerly():
             self._stop_if_done()
             self._counted.append(False)
-            return function(*args, **kwargs)
-        gradients = function(*args, **kwargs)
-        if not self._taps.are_possible():
+        with self._reach.backward_pass():
+            gradients = function(*args, **kwargs)
+        if not is_step or tf.executing_eagerly() or not self._taps.are_possible():
             return gradients
         return self._taps.put(lambda: self._counted.append(True), [], gradients)
 
@@ -108,13 +110,4 @@ def stock_overrides_seen(wrap: Callable[[Any, str, Function | None], Function | 
 
         return get_gradient_function
 
-    return stock.replaced(stock.private("framework.ops"), "get_gradient_function", replacement)
-
-
-def trace(function: Callable[[], Any]) -> tuple[bool, list[Any]]:
-    """Build `function` in a scratch graph: whether it reads a tensor from outside, and its ops."""
-    graph = stock.private("framework.func_graph:FuncGraph")("replay")
-    with graph.as_default():
-        results = [result for result in tf.nest.flatten(function()) if isinstance(result, tf.Tensor)]
-        tf.nest.map_structure(tf.identity, results)  # A rule may return an outside tensor as it is.
-    return bool(graph.external_captures), graph.get_operations()
+    return patcher.replaced(patcher.private("framework.ops"), "get_gradient_function", replacement)

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfgrad2._base.frames import module_of
 from tfgrad2._base.scopes import suspended
-from tfgrad2._tf import stock
+from tfgrad2._tf import patcher, stock
 
 _NAME = "tfgrad2_tap"
 _READS = ("ReadVariableOp", "ResourceGather", "VarHandleOp", "Variable", "VariableV2")
@@ -24,13 +24,13 @@ _NO_CALLBACKS = ("ops.parallel_for.control_flow_ops", "saved_model.save")
 class Taps:
     def __init__(self, undo: contextlib.ExitStack) -> None:
         self._added: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._in_xla = stock.private("ops.control_flow_util:GraphOrParentsInXlaContext")
-        undo.enter_context(stock.replaced(tf.Graph, "_as_graph_def", _without_taps))
+        self._in_xla = patcher.private("ops.control_flow_util:GraphOrParentsInXlaContext")
+        undo.enter_context(patcher.replaced(tf.Graph, "_as_graph_def", _without_taps))
         self._last_id: Callable[[Any], int] = lambda graph: 0
         if "_last_id" in vars(tf.Graph):  # Up to 2.1, an op's random seed is its position in the graph.
             self._last_id = vars(tf.Graph)["_last_id"].fget
             position = property(lambda graph: self._last_id(graph) - self._added.get(graph, 0))
-            undo.enter_context(stock.replaced(tf.Graph, "_last_id", lambda _: position))
+            undo.enter_context(patcher.replaced(tf.Graph, "_last_id", lambda _: position))
 
     def are_possible(self) -> bool:
         """False for XLA, a `Defun`, `tf.vectorized_map`, a Jacobian, and a gradient that is being saved."""

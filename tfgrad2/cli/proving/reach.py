@@ -1,0 +1,103 @@
+"""Reach: how many distinct ops a rule ran for, in each kind of backward pass.
+
+Two passes are of one kind if the same lines of the program took them, and the rule ran for equally many ops.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import threading
+from typing import Any, Callable, Collection, Hashable, Iterator, Sequence
+
+import tensorflow as tf
+
+from tfgrad2._base.frames import module_of
+from tfgrad2._tf import graph_state, stock
+
+#: `count(owner, index)` notes that the gradient of input `index` ran for one op, under the rule `owner`.
+Count = Callable[[Hashable, int], None]
+
+
+class _Pass:
+    """One eager `tape.gradient`, or what one `tf.gradients` or `tape.gradient` built in a graph."""
+
+    def __init__(self) -> None:
+        frames = (frame for frame in stock.stack() if not stock.is_library(module_of(frame)))
+        self.place = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
+        self.graph = None if tf.executing_eagerly() else graph_state.current()
+        self._runs: dict[tuple[Hashable, object], collections.Counter[int]] = {}
+
+    def add(self, op: object, owner: Hashable, index: int) -> None:
+        self._runs.setdefault((owner, op), collections.Counter())[index] += 1
+
+    def summary(self, each_op_once: bool) -> tuple[Hashable, frozenset[tuple[Hashable, int]]]:
+        """Its place, and the number of ops for each owner."""
+        counts: collections.Counter[Hashable] = collections.Counter()
+        for (owner, _), runs in list(self._runs.items()):
+            counts[owner] += 1 if each_op_once else max(runs.values(), default=0)
+        return self.place, frozenset(counts.items())
+
+
+class Reach:
+    """Counts ops by their *owner*, which is any key for the rule that ran for them."""
+
+    def __init__(self) -> None:
+        self._thread = threading.local()
+        self._built: list[_Pass] = []
+        self._running: list[_Pass] = []
+        self._finished: set[tuple[Hashable, frozenset[tuple[Hashable, int]]]] = set()
+        self._uncounted: set[Hashable] = set()
+
+    @contextlib.contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        this = self._thread.current = _Pass()
+        (self._running if this.graph is None else self._built).append(this)
+        try:
+            yield
+        finally:
+            self._thread.current = None
+            if this.graph is None:
+                self._running.remove(this)
+                self._finished.add(this.summary(each_op_once=False))
+            this.graph = None  # Let the program free it.
+
+    def counter(self) -> Count:
+        """For the op whose gradient is being computed or built. Call the result whenever that runs."""
+        op, this = object(), getattr(self._thread, "current", None)
+        if this is not None and this.graph is _graph_around_bodies(this.graph):
+            return lambda owner, index: this.add(op, owner, index)
+
+        # All calls of a tf.function share one backward graph, so only its runs tell how many there were.
+        def count(owner: Hashable, index: int) -> None:
+            running = list(self._running)
+            if len(running) == 1:
+                running[0].add(op, owner, index)
+            else:
+                self.cannot_count(owner)
+
+        return count
+
+    def cannot_count(self, owner: Hashable) -> None:
+        self._uncounted.add(owner)
+
+    def of(self, owners: Collection[Hashable]) -> list[int] | None:
+        """The ops of these owners together, for each kind of pass, largest first. None if that is unknown."""
+        if not self._uncounted.isdisjoint(owners):
+            return None
+        passes = [*self._finished, *(built.summary(each_op_once=True) for built in self._built)]
+        kinds = {(place, sum(n for owner, n in counts if owner in owners)) for place, counts in passes}
+        return sorted((count for _, count in kinds if count), reverse=True) or None
+
+
+def _graph_around_bodies(outermost: Any) -> Any:
+    """The current graph, or that whose cond or while_loop it is part of. None in eager code."""
+    if tf.executing_eagerly():
+        return None
+    graphs = graph_state.enclosing(graph_state.current())
+    return next(graph for graph in graphs if graph is outermost or not graph_state.is_body(graph))
+
+
+def is_lower(found: Sequence[int], recorded: Sequence[int]) -> bool:
+    return any(new < old for new, old in itertools.zip_longest(found, recorded, fillvalue=0))
