@@ -199,6 +199,11 @@ NOT_COMPARABLE = {
     "noise": ("pass", "dy + tf.random.normal([2, 2], seed=1)", "it draws random numbers"),
     "random array": ("a = np.float32(np.random.RandomState().randn(2))", "A[0] * dy", "it reads arrays"),
     "random number": ("a = np.random.RandomState().rand()", "A[0] * dy", "it reads arrays"),
+    "named state": (
+        "a = {'n': 0}",
+        "dy * tfgrad2.compat.py_func(lambda: a.update(n=a['n'] + 1) or np.float32(a['n']), [], tf.float32)",
+        "it reads `n`, which changed as the program ran",
+    ),
     "state": (
         "a = [1.0]",
         "dy * tfgrad2.compat.py_func(lambda: np.float32(a.append(0) or len(a)), [], tf.float32)",

@@ -18,10 +18,11 @@ from tfgrad2._tf.tensors import is_eager
 from tfgrad2.cli.proving.recording import digest
 from tfgrad2.compat import named_gradients
 from tfgrad2.overrides.hooks import op_tables
-from tfgrad2.overrides.reachable import is_a, reachable
+from tfgrad2.overrides.reachable import SCALARS, Path, is_a, reachable
 from tfgrad2.overrides.rules import AsRegistered
 
 _OBJECTS = 5000  # The most that a search for data looks at.
+_WHOLE = ("scipy", "tfgrad2")  # All attributes of their objects count, whatever the code names.
 
 
 def function_of(rule: Any) -> Any:
@@ -87,9 +88,31 @@ def data_of(functions: Sequence[Any]) -> frozenset[str]:
 
     These may be random in each run of a program. A number of a few digits counts as part of the code.
     """
-    found = reachable(functions, _OBJECTS, whole=("scipy", "tfgrad2")).values
+    found = reachable(functions, _OBJECTS, _WHOLE).values
     arrays = map(_as_data, {id(value): value for _, value in found}.values())
     return frozenset(digest(array) for array in arrays if array is not None)
+
+
+def state_of(functions: Sequence[Any]) -> dict[Path, Hashable]:
+    """A snapshot of what the functions can reach, for `changed_names`."""
+
+    def key(value: Any) -> Hashable:
+        if type(value) in SCALARS or is_a(value, np.number):
+            return repr(value)
+        return id(value) if is_a(value, (np.ndarray, type, types.FunctionType)) else type(value)
+
+    return {path: key(value) for path, value in reachable(functions, _OBJECTS, _WHOLE).values}
+
+
+def changed_names(before: dict[Path, Hashable], functions: Sequence[Any]) -> list[str]:
+    """The globals, closure variables and attributes that have other values than in the snapshot `before`."""
+    now = state_of(functions)
+    changed = {path for path in before.keys() & now.keys() if before[path] != now[path]}
+    names = []
+    for path in (path for path in before if path in changed and path[:-1] not in changed):
+        steps = [step[-1] if isinstance(step, tuple) else step for step in path]
+        names += [step for step in steps if isinstance(step, str) and not step.startswith("__")][-1:]
+    return list(dict.fromkeys(names))
 
 
 def _as_data(value: Any) -> Any:

@@ -45,6 +45,7 @@ class Use:
         run: `run(op, *dys)` is the rule as the program ran it; or `run(*inputs)` calls the op.
         forward: For a callback or a Defun, `forward(inputs, output dtypes)` computes the op's outputs.
         forward_function: The user's code in `forward`.
+        first_state: The functions of the first use of its definition, and what they could reach at that time.
         kept: Samples, by their kind (shapes and attributes) and their place in it, from 1 to 3.
         settings: Samples of further runs, with only the small values that steer the rule: what it read, and
             the inputs of a `with_gradient` op after the first, such as the scale of `reverse_gradient`.
@@ -58,6 +59,7 @@ class Use:
     scopes: list[str] = field(default_factory=list)
     forward: Function | None = None
     forward_function: Any = None
+    first_state: Any = None
     settings: dict[Hashable, Sample] = field(default_factory=dict)
     kept: dict[tuple[Hashable, int], Sample] = field(default_factory=dict)
     runs: collections.Counter[Hashable] = field(default_factory=collections.Counter)
@@ -90,6 +92,7 @@ class Observer:
         self.stock_maps: dict[tuple[str, str], list[str]] = {}
         self.stock_maps_run: set[tuple[str, str]] = set()
         self._uses: dict[Hashable, dict[Hashable, Use]] = {}
+        self._states: dict[Hashable, Any] = {}
         self._bytes = 0
         self._lock = threading.RLock()
         self._taps = taps.Taps(undo)
@@ -179,6 +182,9 @@ class Observer:
         """Sample a run of `use`, now or whenever its graph runs, and return the gradients to go on with."""
         if backward_passes.is_a_trial():
             return compute()
+        if use.definition not in self._states:
+            self._states[use.definition] = use.functions, inspection.state_of(use.functions)
+        use.first_state = self._states[use.definition]
         result, outside = reads.watch(compute, [*op.inputs, *op.outputs, *dys])
         gradients = list(result) if isinstance(result, (list, tuple)) else [result]
         if len(gradients) != len(op.inputs):

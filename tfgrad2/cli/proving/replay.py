@@ -8,7 +8,7 @@ from typing import Any, Callable, Hashable, Sequence
 
 import tensorflow as tf
 
-from tfgrad2.cli.proving import equality
+from tfgrad2.cli.proving import equality, inspection
 from tfgrad2.cli.proving._tf.reads import Trace
 from tfgrad2.cli.proving.equality import Replayed
 from tfgrad2.cli.proving.observer import Use
@@ -196,10 +196,21 @@ def obstacle(use: Use, samples: Sequence[Sample]) -> str | None:
     for sample in samples if reason is None else ():
         result = replay(use, sample, sample)
         if result.error is not None:
-            return f"it needs more than its op and dy ({result.error})"
+            return _changed_state(use) or f"it needs more than its op and dy ({result.error})"
         if not equality.has_gradients(sample, result):
-            return "it is random, or reads Python state that changes as the program runs"
+            return (
+                _changed_state(use) or "it is random, or reads Python state that changes as the program runs"
+            )
     return reason
+
+
+def _changed_state(use: Use) -> str | None:
+    functions, before = use.first_state
+    names = inspection.changed_names(before, functions)
+    if not names:
+        return None
+    listed = ", ".join(f"`{name}`" for name in names[:3])
+    return f"it reads {listed}, which changed as the program ran. Hold that still, or make it a tf.Variable"
 
 
 def forward_obstacle(use: Use, samples: Sequence[Sample]) -> str | None:

@@ -87,6 +87,9 @@ def observe(options: argparse.Namespace, undo: contextlib.ExitStack, *, is_port:
             raise
         if not (found and found[0].passes.stopped):
             _raise_if_failed(name, error, launch.advice(error, options))
+    if found and found[0].passes.stopped:
+        sys.stdout.flush()
+        say("")  # The program may have been stopped within a line, as that of a progress bar.
     return found[0] if found else None
 
 

@@ -105,7 +105,7 @@ class Trace:
 
     Attributes:
         results: What `build` returned.
-        op_types: The types of its ops.
+        op_types: The types of its ops that have outputs.
         is_random: Whether it has an op that draws random numbers.
         captures: For each source that it reads, the tensor outside and its placeholder.
     """
@@ -123,7 +123,7 @@ class Trace:
             self.results = [[t if t is None else tf.identity(t) for t in tensors] for tensors in build()]
         self.captures = {_source(outside): (outside, inside) for outside, inside in graph.captures}
         ops = graph.get_operations()
-        self.op_types = {op.type for op in ops}
+        self.op_types = {op.type for op in ops if op.outputs}
         self.is_random = any(op.op_def.is_stateful and "seed" in op.node_def.attr for op in ops)
 
     def tensors_to_feed(self, source: Hashable) -> list[Any]:
