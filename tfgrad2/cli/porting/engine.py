@@ -30,6 +30,7 @@ from tfgrad2.cli.porting.fixers import (
     override_maps,
     private_tables,
     py_funcs,
+    python_2,
     registrations,
     tf1_imports,
     where,
@@ -90,6 +91,8 @@ def port(
             tf1_imports.run(work, own_modules)
         if not work.edits:
             return code, work.findings
+        python_2.run(work)  # These two only add notes, which are printed once, with the change.
+        changing_globals.note_own_state(work)
         return _carry(code, work.tree.module.code, work.edits.apply().code), work.findings
 
 

@@ -1,4 +1,4 @@
-"""TG012: a gradient reads a global that changes. A `tf.function` keeps the value that it was traced with."""
+"""TG012 and TG110: a gradient reads a global that other code changes, or that it changes itself."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any, Iterator
 
 import libcst as cst
 
-from tfgrad2.cli.porting import names
+from tfgrad2.cli.porting import names, sites
 from tfgrad2.cli.porting.findings import Status
 from tfgrad2.cli.porting.fixers import Port
 from tfgrad2.cli.porting.tree import SourceTree, last_name, literal
@@ -15,6 +15,10 @@ _MUTATORS = ("update", "append", "extend", "insert", "pop", "clear", "add", "rem
 _TEXT = (
     "The gradient reads `{}`, which `{}` changes. TF1 read it at each `tf.gradients`; a `tf.function` "
     "silently keeps its first value. Hold the value in a `tf.Variable`, or make a rule for each value."
+)
+_OWN_STATE = (
+    "The gradient changes the global `{}`, and reads it. If its result depends on that, `compare` cannot "
+    "prove it: turn this line off while you record and compare."
 )
 
 
@@ -31,6 +35,30 @@ def run(port: Port) -> None:
             if key not in reported:
                 reported.add(key)
                 port.report(read, "TG012", Status.MANUAL, _TEXT.format(tree.text(read), _writer(tree, write)))
+
+
+def note_own_state(port: Port) -> None:
+    """Note each global that a gradient, or its NumPy callback, both sets and computes with."""
+    tree = port.tree
+    if not tree.find(cst.Global):
+        return
+    callbacks = [call.args[0].value for call in port.in_rules(cst.Call) if _is_callback(call)]
+    for function in (*port.rule_bodies, *(f for value in callbacks for f in sites.definitions(tree, value))):
+        variables = [name for name in tree.find(cst.Name, function.body) if tree.is_global(name)]
+        used = {
+            name.value
+            for name in variables
+            if tree.is_read(name)
+            and not any(isinstance(a, (cst.Global, cst.Expr)) for a in tree.ancestors(name))
+        }
+        for name in variables:
+            if name.value in used and _is_write(tree, name):
+                used.remove(name.value)
+                port.report(name, "TG110", Status.NOTE, _OWN_STATE.format(name.value))
+
+
+def _is_callback(call: cst.Call) -> bool:
+    return last_name(call) in ("py_func", "numpy_function") and bool(call.args)
 
 
 def _changes(port: Port, name: cst.Name) -> Iterator[tuple[cst.CSTNode, cst.CSTNode]]:

@@ -33,7 +33,9 @@ def run(port: Port, own_modules: Collection[str]) -> None:
     for statement in tree.find(cst.Import):
         moved = [alias.evaluated_name for alias in statement.names if moves(alias, alias.evaluated_name)]
         if moved:
-            edits.change(statement, functools.partial(_move_import, moved))
+            edits.change(
+                statement, functools.partial(_move_import, moved, tree.function(statement) is not None)
+            )
     for source in tree.find(cst.ImportFrom):
         if source.module and not source.relative:
             module = tree.text(source.module).replace(" ", "")
@@ -62,7 +64,7 @@ def _expression(dotted: Any, _: object = None) -> Any:
     return cst.parse_expression(dotted)
 
 
-def _move_import(modules: list[str], statement: Any) -> cst.Import:
+def _move_import(modules: list[str], is_local: bool, statement: Any) -> cst.Import:
     aliases = []
     for alias in statement.names:
         module = alias.evaluated_name
@@ -70,11 +72,11 @@ def _move_import(modules: list[str], statement: Any) -> cst.Import:
             alias = alias.with_changes(name=_expression(new_name(module)))
             if not alias.asname:  # `import a.b` loads `b`, and binds `a`.
                 package = module.partition(".")[0]
+                as_package = cst.AsName(cst.Name(package))
                 if new_name(module) != _HOMES[package]:
-                    aliases.append(cst.ImportAlias(alias.name))
-                alias = alias.with_changes(
-                    name=_expression(_HOMES[package]), asname=cst.AsName(cst.Name(package))
-                )
+                    # In a function, a bare import would make `tfgrad2` a local, unbound on the lines above.
+                    aliases.append(cst.ImportAlias(alias.name, as_package.deep_clone() if is_local else None))
+                alias = alias.with_changes(name=_expression(_HOMES[package]), asname=as_package)
         aliases.append(alias)
     return statement.with_changes(names=aliases)
 
