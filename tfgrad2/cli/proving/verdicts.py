@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Sequence
 
+import numpy as np
+
 from tfgrad2.cli.proving import inspection, reach, replay
 from tfgrad2.cli.proving.observer import Observer, Use
 from tfgrad2.cli.proving.recording import RecordedRule, Sample, reach_text
@@ -17,6 +19,7 @@ FAILURES = {DIFFERS, NEVER_RAN}  # Without --strict.
 #: Op types whose forward is the user's own code.
 _CALLBACKS = ("PyFunc", "Defun")
 _UNKNOWN_OP = "a with_gradient op gives its gradients, but no recorded output shows that it replaces this op"
+_SWITCHED_OFF = "in every sample it read a zero and gave zeros, as any rule might. Record more steps"
 _ALSO_OTHERS = "the port also runs it with other values or another forward, which no sample shows"
 
 #: The uses of one piece of the port's code for one op type.
@@ -151,6 +154,8 @@ class _Comparison:
                 for use in uses
             ):
                 return Verdict(rule, NOT_COMPARABLE, _UNKNOWN_OP)
+        if all(_is_switched_off(sample) for sample in samples):
+            return Verdict(rule, NOT_COMPARABLE, _SWITCHED_OFF)
         if any(sample.reads for sample in samples):  # A schedule has more values than were sampled.
             definitions = {use.definition for use in uses}
             uses = [use for use in witnesses if use.definition in definitions]
@@ -190,6 +195,12 @@ class _Comparison:
             return f"no gradient used the gradient_override_map at {ignored[0]}. A tape ignores that map"
         others = {d[0].name for d in self._definitions if _family(d[0].op_type) == _family(rule.op_type)}
         return f"the rules that ran for this op type: {', '.join(sorted(others)) or 'none'}"
+
+
+def _is_switched_off(sample: Sample) -> bool:
+    """As at the start of a schedule, where a wrong sign would not show."""
+    gives_zeros = not any(gradient and gradient.array.any() for gradient in sample.gradients.values())
+    return gives_zeros and any(not np.count_nonzero(value.array) for value in sample.reads)
 
 
 def _file(place: str) -> str:
