@@ -17,7 +17,8 @@ from tfgrad2._tf.tensors import is_eager, widened
 #: The op that raises a refusal when a graph runs.
 OP_TYPE = "ParseExample"
 _FEATURE = "a derivative"
-_HOLDS_A_ZERO = tf.train.Example(features={"feature": {_FEATURE: {"float_list": {"value": [0.0]}}}})
+_HOLDS_A_ZERO = tf.train.Example()  # The protobuf of TF 1.15 takes no dict for the value of a map.
+_HOLDS_A_ZERO.features.feature[_FEATURE].float_list.value.append(0.0)
 
 #: Ops that only move the elements of their first input.
 _MOVES = frozenset({"BroadcastTo", "Identity", "Reshape", "UnsortedSegmentSum"})
