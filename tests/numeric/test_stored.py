@@ -9,8 +9,8 @@ import tensorflow as tf
 from tests.numeric import exported
 from tests.numeric.derivatives import gradient
 from tests.numeric.exported import GRADIENT, VALUE, X, chain
-from tests.support import TF, assert_close, run_python
-from tfgrad2 import linear
+from tests.support import TF, assert_close, raises, run_python
+from tfgrad2 import implicit, linear
 
 
 def test_a_keras_model_trains_saves_and_loads(tmp_path):
@@ -41,6 +41,21 @@ def test_a_saved_model_in_another_process(tmp_path):
             np.testing.assert_allclose(gradient(loaded.f)(tf.constant(X)), GRADIENT, rtol=1e-3)
     """
     run_python(code, tmp_path, TF >= (2, 7))  # Earlier releases store no custom gradient.
+
+
+@pytest.mark.skipif(TF < (2, 15), reason="older TFLite converters refuse the op that takes the link's place")
+def test_loading_does_not_log_that_the_gradient_will_fail(tmp_path, caplog):
+    root = implicit(
+        np.cbrt, lambda z, x: exported.matrix(z**3 - x), in_axes=0, export_name="tests.numeric.rows"
+    )
+    module, x = tf.Module(), tf.constant(X)
+    module.f = tf.function(lambda x: root(x), [tf.TensorSpec([None, 3])])
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert "likely fail" not in caplog.text
+    assert_close(gradient(loaded.f)(x).numpy(), X ** (-2 / 3) / 3, rtol=1e-4)
+    with raises(LookupError, "first derivatives only"):
+        gradient(gradient(loaded.f))(x)
 
 
 @pytest.mark.skipif(TF < (2, 7), reason="TensorFlow stores custom gradients from 2.7")

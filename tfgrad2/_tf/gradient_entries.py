@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfgrad2._tf import graph_state
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.extras import Extra, find
-from tfgrad2._tf.tensors import node_name
+from tfgrad2._tf.tensors import is_differentiable, node_name
 
 _GRADIENT = "_gradient_op_type"
 _OUTPUTS = "_tfgrad2_outputs"
@@ -83,6 +83,19 @@ def release(result: Any) -> None:
     if REGISTRY.api is not None:
         op = graph_state.producer(result, "IdentityN")
         assign(op, new_name("trial"), take_entry(op))
+
+
+def unlink_shielded(graph: Any) -> None:
+    """Make plain identities of a graph's links whose outputs pass `PreventGradient`, which then refuses.
+
+    A SavedModel stores no custom gradient inside a gradient function. Loading would log for each such link
+    that a gradient "will likely fail", although the first derivative works.
+    """
+    for op in graph.get_operations():
+        raw = list(op.inputs)[: link_outputs(op) or 0] if op.type == "IdentityN" else []
+        if raw and all(x.op.type == "PreventGradient" for x in raw if is_differentiable(x)):
+            op._clear_attr(_GRADIENT)
+            op._clear_attr(_OUTPUTS)
 
 
 def assigned(op: Any) -> Any:

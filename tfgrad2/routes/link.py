@@ -89,6 +89,11 @@ class Link:
         if not is_differentiable(raw):
             return raw
         text = f"UnsupportedError: {self.label}: tf.vectorized_map has dropped its gradient. Use tf.map_fn."
+        if graph_state.in_stored_gradient():
+            text = (
+                f"UnsupportedError: {self.label}: a SavedModel holds first derivatives only. For a higher "
+                "order, load a Keras file, or rebuild the model from its code and restore a checkpoint."
+            )
         try:
             with tape.stop_recording():
                 shielded = tf.raw_ops.PreventGradient(input=raw, message=text)
@@ -155,7 +160,9 @@ class Link:
             )
 
         if not graph_state.reads_from_body(gradients, self._results[0].graph):
-            return gradients()
+            found = gradients()
+            gradient_entries.unlink_shielded(graph_state.current())
+            return found
         error = UnsupportedError(
             f"{self.label}: TensorFlow cannot load the gradient of an op that was saved inside cond or "
             "while_loop. Rebuild the model from its code, and restore its weights from a checkpoint."
