@@ -21,4 +21,4 @@ class OverrideWarning(UserWarning):
 
 
 class StepWarning(UserWarning):
-    """`finite_difference` found no step at which its estimate of a derivative can be trusted."""
+    """`finite_difference` found no step that it can trust, or `check_gradient` found the function rough."""

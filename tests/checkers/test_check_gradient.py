@@ -9,6 +9,8 @@ from tests.support import assert_close
 from tfgrad2 import ContractError
 from tfgrad2.testing import check_gradient
 
+pytestmark = pytest.mark.filterwarnings("error::tfgrad2.StepWarning")
+
 FLOATS = [np.float32, np.float64]
 W = np.random.RandomState(1).normal(size=(3, 3))
 
@@ -91,6 +93,29 @@ def test_passes_several_and_nested_inputs(mode):
 
 def test_an_unused_or_empty_input_passes_beside_a_large_output():
     check_gradient(lambda x, unused, empty: 1e3 * x, normal(3, dtype=np.float32), 1.0, np.zeros((0, 2)))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, *FLOATS])
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: 0 * x + 100, square(2), lambda x: tf.stack([x[0], 1e3 + 0 * x[1]]), tf.math.log],
+    ids=["flat", "wrong", "partly flat", "small input"],
+)
+def test_stays_within_half_the_scale_of_its_point(fn, dtype):
+    x, seen = np.array([1e-3, 0.7, 40.0], dtype), []
+    with contextlib.suppress(AssertionError):
+        check_gradient(lambda x: seen.append(x.numpy()) or fn(x), x)
+    assert len(seen) > 20
+    assert (np.abs(seen - x) <= 0.5 * np.maximum(x, 1)).all()
+
+
+def test_a_large_flat_output_passes_but_a_slope_under_its_rounding_is_not_judged():
+    x = np.float32([0.3])
+    check_gradient(lambda x: 1e5 + 0 * x, x)
+    check_gradient(lambda x: 1e5 + tf.nn.relu(x - 0.5), x)
+    assert rejection(lambda x: 1e5 + 1e-3 * x, x).startswith("Cannot tell")
+    hidden = custom(lambda x: 1e5 + 0.03 * x, lambda x, dy: 0 * dy)
+    assert rejection(hidden, x).startswith("Cannot tell")
 
 
 def test_a_large_offset_in_float64():

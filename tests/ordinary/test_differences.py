@@ -8,6 +8,7 @@ from tests.numeric.direct import backward
 from tests.ordinary.harness import check
 from tests.support import assert_close
 from tfgrad2 import finite_difference, with_gradient
+from tfgrad2.testing import check_gradient
 
 pytestmark = pytest.mark.filterwarnings("error::tfgrad2.StepWarning")
 
@@ -62,3 +63,35 @@ def test_a_black_box_in_training(mode, case):
 def test_a_gate_that_starts_at_zero(mode):
     op = with_gradient(lambda gate, x: gate * np.sin(x), finite_difference())
     check(lambda x: op(tf.zeros_like(x), x) + x, MANY[:3], mode=mode, gradient=np.ones(3))
+
+
+#: Right gradients that hold only at small steps, and not because of a solver.
+SHARP = {
+    "fast oscillation": lambda x: tf.sin(3000 * x),
+    "many kinks": lambda x: tf.reduce_sum(tf.abs(tf.sin(200 * x))),
+    "many poles": lambda x: tf.tan(100 * x),
+    "steep edges": lambda x: tf.tanh(50 * tf.sin(90 * x)),
+    "sawtooth": lambda x: tf.math.floormod(x, 0.02),
+    "stairs on a parabola": lambda x: tf.reduce_sum(tf.stop_gradient(tf.floor(20 * x)) + x * x),
+    "one jump": lambda x: tf.where(x > MANY[:5].astype(x.dtype.as_numpy_dtype) + 1e-3, x + 1, -x),
+}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("case", SHARP)
+def test_check_gradient_does_not_call_it_rough(case):
+    check_gradient(SHARP[case], MANY[:5])
+
+
+@pytest.mark.once
+def test_check_gradient_passes_a_warm_start():
+    state = {"root": np.ones(2)}
+
+    def root(a):
+        z = state["root"]
+        while np.abs(z * z - a).max() > 1e-12:
+            z = (z + a / z) / 2
+        state["root"] = z
+        return z
+
+    check_gradient(with_gradient(root, lambda op, dy: dy / (2 * op.outputs[0])), np.array([2.0, 3.0]))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, List
+import contextlib
+from contextvars import ContextVar
+from typing import Any, Callable, Iterator, List
 
 import tensorflow as tf
 
@@ -13,6 +15,18 @@ Linear = Callable[[List[Any]], List[Any]]
 
 #: Rounding and iterative solvers stay far below this relative error, and a wrong transpose far above.
 _TOLERANCE = 0.05
+
+_observer: ContextVar[Callable[[Linear, list[Any]], None] | None] = ContextVar("observer", default=None)
+
+
+@contextlib.contextmanager
+def observed(observer: Callable[[Linear, list[Any]], None]) -> Iterator[None]:
+    """Call `observer(gradient, dys)` for each gradient that eager code transposes, for a stricter test."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 def of(
@@ -29,6 +43,9 @@ def of(
         claimed: A function to test in the place of T.
     """
     seeds = list(map(_probe, like))
+    observer = _observer.get()
+    if observer is not None and tf.executing_eagerly():
+        observer(gradient, seeds)
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as inner:
         inner.watch(seeds)
         found = [tf.convert_to_tensor(g) for g in gradient(seeds)]

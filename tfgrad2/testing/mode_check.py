@@ -40,6 +40,8 @@ def check_modes(fn: Callable[..., Any], *inputs: Any, modes: Iterable[Mode] | No
 
     Raises:
         AssertionError: Modes differ, or `fn` fails in one. The message has a row for each mode.
+        ContractError: An input or `modes` is not valid.
+        UnsupportedError: A mode in `modes` needs eager execution, which is off.
     """
     __tracebackhide__ = True
     chosen = _choose(modes)
@@ -105,7 +107,7 @@ def _run_in_default_graph(function: programs.Function, leaves: list[Any]) -> Non
     try:
         with programs.prepared(function, leaves) as program:
             dys = structure.flatten(_random_like(program.outputs(program.values)))
-            program.gradients([dy for dy in dys if dy is not None])
+            program.gradients([dy for dy in dys if dy is not None], None)
     except Exception as error:
         raise AssertionError(_report(["graph"], [], {"graph": error}, [])) from error
 

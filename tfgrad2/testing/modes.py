@@ -44,6 +44,10 @@ def run(fn: Callable[..., Any], *inputs: Any, mode: Mode, dy: Any = None) -> tup
     Returns:
         The outputs in the structure that `fn` gave them, and a tuple with one gradient per input in
         that input's structure. A gradient is dense, or None where TensorFlow gives none.
+
+    Raises:
+        ContractError: An input, `mode` or `dy` is not valid.
+        UnsupportedError: The mode needs eager execution, which is off.
     """
     return observe(fn, inputs, mode, dy)[:2]
 

@@ -37,14 +37,15 @@ class Program(NamedTuple):
     Attributes:
         values: The inputs as they were given.
         outputs: `outputs(values)` is the function's result, in its structure.
-        gradients: `gradients(dys)`, with a `dy` per floating output, has an array or None per input.
+        gradients: `gradients(dys, other)`, with a `dy` per floating output, has an array or None per input.
+            If `other` is not None, the function runs on those values between its forward and backward pass.
         tangents: `tangents(given)`, with one per floating input, has an array per floating output. It is None
             where the function or TensorFlow has no forward mode.
     """
 
     values: list[Array]
     outputs: Callable[[list[Array]], Any]
-    gradients: Callable[[list[Array]], list[Any]]
+    gradients: Callable[[list[Array], list[Array] | None], list[Any]]
     tangents: Callable[[list[Array]], list[Array] | None]
 
 
@@ -58,6 +59,11 @@ def flat(fn: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Function, lis
     ]
     names = list(structure.paths(inputs, "inputs", leaf))
     return (lambda xs: fn(*structure.unflatten(inputs, xs, leaf))), leaves, names
+
+
+def dense_arrays(gradients: list[Any]) -> list[Array]:
+    """Eager gradients, sparse or not, as arrays in the widest dtype."""
+    return [np.asarray(tensors.widened(tf.convert_to_tensor(g)), np.complex128) for g in gradients]
 
 
 def derivative(function: Function, count: int) -> Function:
@@ -88,8 +94,14 @@ def _eager(function: Function, leaves: list[Any]) -> Iterator[Program]:
                 leaf.assign(value)
         return [x if isinstance(x, tf.Variable) else tf.constant(value) for x, value in zip(leaves, point)]
 
-    def gradients(dys: list[Array]) -> list[Any]:
-        return evaluate(_backward(function, load(values), lambda _: [tf.constant(dy) for dy in dys])[1])
+    def gradients(dys: list[Array], other: list[Array] | None) -> list[Any]:
+        def after_forward(_: Any) -> list[Any]:
+            if other is not None:
+                function(load(other))
+                load(values)
+            return [tf.constant(dy) for dy in dys]
+
+        return evaluate(_backward(function, load(values), after_forward)[1])
 
     def tangents(given: list[Array]) -> list[Array] | None:
         return evaluate(_forward(function, load(values), list(map(tf.constant, given))))
@@ -133,6 +145,23 @@ def _in_default_graph(function: Function, leaves: list[Any]) -> Iterator[Program
 
         stack.callback(fetch, [], values, [])
 
+        def gradients(dys: list[Array], other: list[Array] | None) -> list[Any]:
+            if other is None:
+                return fetch(found, values, dys)
+            # The paused run may read a variable at any time, so variables keep their values.
+            other = [values[i] if i in variables else x for i, x in enumerate(other)]
+            fetch([], values, [])
+            forward, backward = (
+                [t for t in structure.flatten(tree) if t is not None] for tree in (ys, found)
+            )
+            backward = [tf.identity(t) for t in backward]  # A partial run fetches no tensor twice.
+            forward = [tf.identity(t) for t in forward]
+            paused = session.partial_run_setup(forward + backward, holders + seeds)
+            session.partial_run(paused, forward, dict(zip(holders, values)))
+            fetch(ys, other, [])
+            arrays = session.partial_run(paused, backward, dict(zip(seeds, dys)))
+            return structure.combine([g is not None for g in found], map(np.asarray, arrays))
+
         def tangents(given: list[Array]) -> list[Array] | None:
             built = _forward(function, xs, list(map(tf.constant, given)))
             try:
@@ -144,7 +173,7 @@ def _in_default_graph(function: Function, leaves: list[Any]) -> Iterator[Program
                     return None
                 raise
 
-        yield Program(values, lambda x: fetch(ys, x, []), lambda dys: fetch(found, values, dys), tangents)
+        yield Program(values, lambda x: fetch(ys, x, []), gradients, tangents)
 
 
 def _backward(
@@ -209,10 +238,13 @@ class Subject:
     def _floating_inputs(self, items: list[Any]) -> list[Any]:
         return structure.partition(items, self._varies)[0]
 
+    def _values(self, point: Array) -> list[Array]:
+        fixed = structure.partition(self._program.values, self._varies)[1]
+        return structure.combine(self._varies, self.inputs.unpack(point), fixed)
+
     def value(self, point: Array) -> Array:
         """The outputs at `point`; NaN if a step has left the function's domain."""
-        fixed = structure.partition(self._program.values, self._varies)[1]
-        values = structure.combine(self._varies, self.inputs.unpack(point), fixed)
+        values = self._values(point)
         try:
             ys = [y for y in structure.flatten(self._program.outputs(values)) if is_floating(y)]
             return self.outputs.pack(ys)
@@ -229,9 +261,10 @@ class Subject:
         found = self._program.tangents(self.inputs.unpack(direction))
         return None if found is None else self.outputs.pack(found)
 
-    def gradient(self, dy: Array) -> Array:
-        """TensorFlow's gradient at `x`, with zeros for None."""
-        found = self._floating_inputs(self._program.gradients(self.outputs.unpack(dy)))
+    def gradient(self, dy: Array, other: Array | None = None) -> Array:
+        """TensorFlow's gradient at `x`, with zeros for None. The function runs at `other` in between."""
+        between = None if other is None else self._values(other)
+        found = self._floating_inputs(self._program.gradients(self.outputs.unpack(dy), between))
         for i, slot in enumerate(self.inputs.slots):
             if found[i] is None:
                 self.missing.add(slot.name)
