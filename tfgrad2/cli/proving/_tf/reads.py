@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from tfgrad2._tf import patcher
 from tfgrad2._tf.tensors import is_eager
-from tfgrad2._tf.version import VERSION
 
 #: For each source, a tensor with the value that the rule read.
 Reads = Dict[Hashable, Any]
@@ -77,7 +76,9 @@ def _watch_eagerly(compute: Callable[[], Any]) -> tuple[Any, Reads]:
 
         return watched
 
-    module = patcher.private("pywrap_tfe" if VERSION >= (2, 2) else "pywrap_tensorflow")
+    # TF 1.15 and 2.0 load this module twice, so take the copy that the ops use.
+    ops = patcher.private("ops.gen_math_ops")
+    module = getattr(ops, "pywrap_tfe", None) or patcher.private("ops.gen_math_ops:_pywrap_tensorflow")
     with patcher.replaced(module, "TFE_Py_FastPathExecute", watching):
         return compute(), reads
 
