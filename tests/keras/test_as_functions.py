@@ -119,6 +119,16 @@ class TestCustomObjects:
             assert self.load(keras, ops.unexported, {"<lambda>": ops.unexported}, tmp_path) is ops.unexported
 
 
+def test_an_op_that_keras_stored_by_its_name_alone(keras, tmp_path):
+    if is_keras_3(keras) or TF < (2, 13):
+        pytest.skip("only Keras 2.13 and later, before Keras 3, store any callable's class with its name")
+    path = str(tmp_path / "model.keras")
+    activated(keras, ops.unexported).save(path)
+    with raises(TypeError, "only by its name, '<lambda>'", "export_name="):
+        keras.models.load_model(path)
+    assert keras.models.load_model(path, {"<lambda>": ops.unexported}).layers[-1].activation is ops.unexported
+
+
 def test_an_activation_that_is_not_defined_is_named(keras, tmp_path):
     op = with_gradient(np.tanh, lambda op, dy: dy, export_name="tests.functions.gone")
     text = activated(keras, op).to_json().replace("functions.gone", "functions.absent")

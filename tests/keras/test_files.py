@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import tfgrad2
 from tests.keras import ops
-from tests.keras.fixtures import make
+from tests.keras.fixtures import make, pickled_layers
 from tests.keras.support import X, is_keras_3, model_of, observe
 from tests.keras.test_calls import Power
 from tests.support import TF, assert_close, raises, run_python
@@ -50,6 +50,19 @@ def test_files_of_earlier_releases_open(keras, path, tmp_path):
         pytest.skip("Keras reads neither its later versions' files nor another major version's .keras")
     (tmp_path / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
     assert_is_the_fixture(keras.models.load_model(str(tmp_path / path.stem), compile=False))
+
+
+@pytest.mark.skipif(
+    TF != (2, 15), reason="Keras 2 pickles a layer's private attributes, which vary by release"
+)
+@pytest.mark.parametrize("release", ["cd0db17", "ba5dc85"])
+def test_pickled_layers_of_earlier_releases_open(release):
+    pickles = pickle.loads(Path(make.__file__).with_name(f"layers_{release}_tf2.15.pkl").read_bytes())
+    assert len(pickles) >= 4
+    for name, data in pickles.items():
+        layer = pickle.loads(data)
+        for copied in layer, type(layer).from_config(layer.get_config()):
+            assert_close(observe(copied)[1], [pickled_layers.LAYERS[name][1]])
 
 
 def test_loaded_scale_is_a_variable_to_assign(keras, tmp_path):
@@ -229,6 +242,7 @@ LOAD = """
 """
 
 
+@pytest.mark.slow
 def test_fresh_process_loads_without_custom_objects(tmp_path):
     model = make.build(tf.keras)
     paths = [tmp_path / f"model{suffix}" for suffix in SUFFIXES]

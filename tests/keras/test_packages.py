@@ -37,6 +37,7 @@ def test_weights_that_the_other_keras_would_not_train_are_refused():
         Outer()(X)
 
 
+@pytest.mark.slow
 def test_legacy_keras_as_tf_keras(tmp_path):
     code = """
         import sys, tensorflow as tf, tf_keras, tfgrad2

@@ -21,6 +21,7 @@ _FORMER: dict[str, dict[str, str]] = {
         "LayerCall": "keras.layer_call:LayerCall",
     },
     "_op.layers.record": {"Record": "keras.record:Record"},
+    "_op.layers.weights": {"Drawn": "keras.weights:Drawn"},
     "boundary": {},
     "boundary.eagerly": {"OnArrays": "_op.on_arrays:OnArrays"},
     "boundary.forward": {"Forward": "_op.results:Forward"},
@@ -35,16 +36,25 @@ _FORMER: dict[str, dict[str, str]] = {
     "layers.plan": {"Plan": "keras.layer_call:LayerCall", "Slot": "keras.layer_call:InputSlot"},
     "layers.record": {"Record": "keras.record:Record"},
     "numeric": {},
-    "numeric.differences": {"_FiniteDifference": "gradients.numeric.differences:_FiniteDifference"},
+    "numeric.differences": {
+        "_FiniteDifference": "gradients.numeric.differences:_FiniteDifference",
+        "finite_difference": "gradients.numeric.differences:finite_difference",
+    },
     "numeric.options": {"Options": "gradients.numeric.options:Options"},
-    "numeric.stochastic": {"_Spsa": "gradients.numeric.stochastic:_Spsa"},
+    "numeric.stochastic": {
+        "_Spsa": "gradients.numeric.stochastic:_Spsa",
+        "spsa": "gradients.numeric.stochastic:spsa",
+    },
     "recipes": {
         "_call_straight_through": "gradients.recipes:_call_straight_through",
         "_deconvolved": "overrides.guided:_deconvolved",
         "_guided": "overrides.guided:_guided",
         "clip_gradient": "gradients.recipes:clip_gradient",
+        "deconvnet": "overrides.guided:deconvnet",
+        "guided_backprop": "overrides.guided:guided_backprop",
         "reverse_gradient": "gradients.recipes:reverse_gradient",
         "scale_gradient": "gradients.recipes:scale_gradient",
+        "straight_through": "gradients.recipes:straight_through",
     },
 }
 

@@ -6,11 +6,12 @@ Keras stores a function by its name, and loads its own function of that name if 
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Mapping, NoReturn
 
 from tfgrad2._op.definition import definition_of
 from tfgrad2._op.export import names
 from tfgrad2.core import KerasFunction
+from tfgrad2.errors import ContractError
 from tfgrad2.gradients.recipes import straight_through
 from tfgrad2.keras import record, stored_functions
 from tfgrad2.keras._tf import packages
@@ -36,8 +37,17 @@ class Loader:
     """What Keras finds under `KerasFunction.STORED_NAME`."""
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Any:
+    def from_config(cls, config: Mapping[str, Any] | str) -> Any:
+        if isinstance(config, str):  # From 2.13, Keras 2 stores an op without a config so.
+            return packages.custom_object(config) or _refuse_name(config)
         return record.loads(config.get("tfgrad2"), "function", _function_in)
+
+
+def _refuse_name(name: str) -> NoReturn:
+    raise ContractError(
+        f"Keras stored an op only by its name, {name!r}. Load with custom_objects={{{name!r}: op}}, or give "
+        "the op an export_name= before you save."
+    )
 
 
 def _function_in(fields: dict[str, Any]) -> Any:

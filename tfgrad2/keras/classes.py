@@ -1,4 +1,8 @@
-"""The layers, written without a base class. `of` joins them to the `Layer` of one Keras package."""
+"""`OpLayer`, and its class in each Keras package.
+
+One process may hold two Keras packages, each with its own `Layer`. So the layers are written as templates
+without a base class, and `of` combines them with the `Layer` of one package.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,9 @@ else:
 
 Class = TypeVar("Class", bound=type)
 
-_CHOOSE = "tfgrad2.keras follows tf.keras; to make that tf_keras, set TF_USE_LEGACY_KERAS=1 before importing"
+_HOW_TO_CHOOSE_KERAS = (
+    "tfgrad2.keras follows tf.keras; to make that tf_keras, set TF_USE_LEGACY_KERAS=1 before importing"
+)
 
 
 class OpLayer(_Layer):
@@ -46,6 +52,10 @@ class OpLayer(_Layer):
         weights: For each name an initial value, or a pair `(shape, initializer)`. They become trainable
             weights in the layer's dtype, and are passed after the inputs, in this order.
         **kwargs: What any layer takes, such as `name` and `dtype`.
+
+    Raises:
+        ContractError: If `op` is not callable, or a weight has no usable name, value or initialiser.
+        UnsupportedError: If Keras 3 has a backend other than TensorFlow.
     """
 
     _package: str
@@ -54,9 +64,9 @@ class OpLayer(_Layer):
         if not callable(op) and not isinstance(op, LayerCall):
             raise ContractError(f"OpLayer takes an op, as in OpLayer(op)(x), but got {op!r}.")
         layer_call = op if isinstance(op, LayerCall) else LayerCall.of(op, (), {})
-        self._start(record.Record(layer_call, parse_weights(weights)), kwargs)
+        self._initialize(record.Record(layer_call, parse_weights(weights)), kwargs)
 
-    def _start(self, made_from: record.Record, options: dict[str, Any]) -> None:
+    def _initialize(self, made_from: record.Record, options: dict[str, Any]) -> None:
         layer_call, api = made_from.plan, packages.api(self._package)
         if api.backend.backend() != "tensorflow":
             raise UnsupportedError(
@@ -72,7 +82,7 @@ class OpLayer(_Layer):
         for index, variable in enumerate(layer_call.variables):
             packages.track(self._package, self, variable, f"variable_{index}", layer_call.trains(variable))
         self._record = made_from
-        # As partials, these are out of the reach of Keras's attribute tracking.
+        # Keras does not wrap or track what a partial holds. Pickles of Keras 2 hold these attributes' names.
         self._run = functools.partial(_run, layer_call, owned)
         self._twin = functools.partial(_new, made_from=made_from, options=options)
         self.supports_jit = layer_call.compiles
@@ -88,32 +98,33 @@ class OpLayer(_Layer):
             )
         inputs = [inputs, *more] if more else inputs
         for symbolic in filter(packages.is_symbolic, structure.flatten(inputs)):
-            self._join(packages.package_of(symbolic))
+            self._move_to(packages.package_of(symbolic))
         for other in packages.imported():
             if other != self._package and self._record.weights and packages.in_call(other):
                 raise UnsupportedError(
                     f"{self.name} is a layer of {self._package}, so the {other} layer that calls it would "
-                    f"not train its weights. {_CHOOSE}."
+                    f"not train its weights. {_HOW_TO_CHOOSE_KERAS}."
                 )
         self._in_use = True
         return super().__call__(inputs)
 
-    def _join(self, package: str) -> None:
-        """Become a layer of the Keras whose model first calls this; it could not be known earlier."""
+    def _move_to(self, package: str) -> None:
+        """Become a layer of the Keras that makes the first call, which the constructor cannot know."""
         if package == self._package:
             return
         if hasattr(self, "_in_use") or type(self) not in of(self._package).values():
             raise UnsupportedError(
-                f"{self.name} is a layer of {self._package}, but got a tensor of {package}. {_CHOOSE}."
+                f"{self.name} is a layer of {self._package}, but got a tensor of {package}. "
+                f"{_HOW_TO_CHOOSE_KERAS}."
             )
-        twin = self._twin(of(package)[type(self).__qualname__])
-        object.__setattr__(self, "__class__", type(twin))
-        object.__setattr__(self, "__dict__", vars(twin))
+        moved = self._twin(of(package)[type(self).__qualname__])
+        object.__setattr__(self, "__class__", type(moved))
+        object.__setattr__(self, "__dict__", vars(moved))
 
     @unconverted
     def call(self, inputs: Any) -> Any:
-        splat = inputs if isinstance(inputs, (list, tuple)) else [inputs]
-        return self._run(splat, getattr(self, "compute_dtype", None))
+        positional = inputs if isinstance(inputs, (list, tuple)) else [inputs]
+        return self._run(positional, getattr(self, "compute_dtype", None))
 
     def _trace(self, specs: Any) -> Any:
         """The outputs as `TensorSpec`s."""
@@ -151,14 +162,14 @@ class OpLayer(_Layer):
         )
 
     def get_config(self) -> dict[str, Any]:
-        if self._builds_itself():
+        if self._has_own_constructor():
             return super().get_config()
         stored = record.dumps(self._record, f"layer {self.name!r}", original=self._record)
         return {**super().get_config(), "tfgrad2": stored}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Any:
-        if cls._builds_itself():
+        if cls._has_own_constructor():
             return cls(**config)
         options = dict(config)
         name, stored = options.get("name", cls.__name__), options.pop("tfgrad2", None)
@@ -166,13 +177,13 @@ class OpLayer(_Layer):
         return _new(cls, made_from, options)
 
     @classmethod
-    def _builds_itself(cls) -> bool:
+    def _has_own_constructor(cls) -> bool:
         """Whether this is a user's subclass with its own constructor, which is stored as any custom layer."""
-        return not any(cls.__init__ is vars(template)["__init__"] for template in _templates)
+        return not any(cls.__init__ is vars(known)["__init__"] for known in _templates)
 
     def __repr__(self) -> str:
-        # It is all that we can add to the error of a Sequential model of another Keras.
-        note = f", a layer of {self._package}. {_CHOOSE}" if len(packages.imported()) > 1 else ""
+        # Another Keras's Sequential refuses this layer and quotes its repr, the only place for advice.
+        note = f", a layer of {self._package}. {_HOW_TO_CHOOSE_KERAS}" if len(packages.imported()) > 1 else ""
         return f"<{type(self).__qualname__} name={self.name}{note}>"
 
 
@@ -180,10 +191,10 @@ _templates: list[type] = [OpLayer]
 _made: dict[str, dict[str, Any]] = {}
 
 
-def add(template: Class) -> Class:
-    """Have `of` make a subclass of `OpLayer` too."""
-    _templates.append(template)
-    return template
+def template(cls: Class) -> Class:
+    """Mark a subclass of `OpLayer` as another template for `of`."""
+    _templates.append(cls)
+    return cls
 
 
 def of(package: str) -> dict[str, Any]:
@@ -199,7 +210,7 @@ def of(package: str) -> dict[str, Any]:
 
 def _new(cls: Any, made_from: record.Record, options: dict[str, Any]) -> Any:
     layer = cls.__new__(cls)
-    layer._start(made_from, options)
+    layer._initialize(made_from, options)
     return layer
 
 

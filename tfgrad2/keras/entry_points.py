@@ -1,4 +1,4 @@
-"""All that `core` and the recipes ask of Keras: a call on symbolic tensors becomes a layer."""
+"""What `core` and the recipes ask of Keras: a layer for a call on symbolic tensors, and an op's config."""
 
 from __future__ import annotations
 

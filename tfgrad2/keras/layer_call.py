@@ -63,7 +63,7 @@ class LayerCall:
 
     @property
     def compiles(self) -> bool:
-        """Whether it is known to put no Python in the graph."""
+        """Whether the call is known to put no Python in the graph, so that XLA can compile it."""
         parts = map(names.unnamed, [self.function, *self.leaves()])
         ops = [op for op in map(definition_of, parts) if op is not None]
         known = stored_functions.is_recipe(self.function) or definition_of(self.function) is not None
@@ -84,7 +84,7 @@ def _copied(leaf: Any) -> Any:
 
 
 def _as_constant(leaf: Any) -> Any:
-    """An array in the place of a constant tensor, since it serves in any graph and can be stored."""
+    """Turn a constant tensor into an array, which any graph can use and a file can store."""
     if is_eager(leaf):
         return np.array(leaf.numpy(), leaf.dtype.as_numpy_dtype)
     if isinstance(leaf, tf.Tensor) and leaf.op.type == "Const" and not packages.is_symbolic(leaf):

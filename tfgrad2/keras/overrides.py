@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from typing import Any, Callable
 
 import tensorflow as tf
 
+from tfgrad2._base.user_functions import signature_of
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.keras._tf import weight_files
@@ -18,9 +18,10 @@ _STEPS = ("train_step", "test_step", "predict_step", "compute_loss")
 
 
 def with_overrides(model: KerasLayer, rules_or_scope: RuleMapping | Scope) -> Any:
-    """A model that shares `model`'s weights, and keeps the rules whenever it is called, fitted or nested.
+    """Make a model that applies the rules whenever it is called, fitted or nested in another.
 
-    `model` stays as it was. The new model has to be compiled before it is fitted.
+    It shares its weights with `model`, which is not changed, and each loads the other's weight files.
+    Compile it before you fit it. Rules are not saved: save `model`, and wrap it again after loading.
 
     >>> model = tf.keras.Sequential([tf.keras.Input((3,)), tf.keras.layers.ReLU()])
     >>> guided = tfgrad2.keras.with_overrides(model, tfgrad2.guided_backprop())
@@ -30,6 +31,12 @@ def with_overrides(model: KerasLayer, rules_or_scope: RuleMapping | Scope) -> An
     Args:
         model: A Keras model or layer.
         rules_or_scope: The rules, as `override_gradients` takes them, or any scope.
+
+    Returns:
+        A Keras model that has `model` as its one layer.
+
+    Raises:
+        ContractError: If `model` is not a Keras layer, or the rules are not valid.
     """
     if "Layer" not in layers.base_names(model):
         raise ContractError(
@@ -43,24 +50,26 @@ def with_overrides(model: KerasLayer, rules_or_scope: RuleMapping | Scope) -> An
 
 @functools.lru_cache(maxsize=None)
 def _wrapper_class(base: Any) -> Any:
-    """The class of the results, for the Keras that has the model class `base`."""
+    """The class of `with_overrides`'s results, for the Keras whose model class is `base`."""
 
-    class WithOverrides(weight_files.sharing(base)):
+    shares_weight_files: Any = weight_files.sharing(base)
+
+    class WithOverrides(shares_weight_files):
         def __init__(self, model: Any, scope: Scope) -> None:
             super().__init__(name=f"{model.name}_with_overrides")
             layers.pass_through(self)
             self.wrapped = model
             self.supports_masking = True
-            parameters = inspect.signature(model.call).parameters
-            # Out of the reach of Keras's attribute tracking.
+            parameters = getattr(signature_of(model.call), "parameters", ())
+            # Not set as attributes, which Keras would wrap and track.
             self.__dict__.update(_scope=scope, _keywords={"training", "mask"}.intersection(parameters))
             if getattr(model, "output_names", None):  # For losses that are given by name.
                 self.__dict__["output_names"] = list(model.output_names)
             self.built = model.built
             for name in _STEPS:
-                step = _own_method(model, name)
+                step = _users_method(model, name)
                 if step is not None:
-                    self.__dict__[name] = _borrowed(self, step, scope)
+                    self.__dict__[name] = _step_for_wrapper(self, step, scope)
 
         def build(self, input_shape: Any = None) -> None:
             self.built = True  # The wrapped model builds itself when it is called.
@@ -73,7 +82,7 @@ def _wrapper_class(base: Any) -> Any:
                 return self.wrapped(inputs, *args, **kwargs)
 
         def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-            return None  # The outputs have theirs already.
+            return None  # The wrapped model has set the masks of its outputs.
 
         def get_layer(self, name: str | None = None, index: int | None = None) -> Any:
             return self.wrapped.get_layer(name, index)
@@ -91,14 +100,14 @@ def _is_given(value: Any) -> bool:
     return any(leaf is not None for leaf in tf.nest.flatten(value))
 
 
-def _own_method(model: Any, name: str) -> Callable[..., Any] | None:
+def _users_method(model: Any, name: str) -> Callable[..., Any] | None:
     """A method that the user's subclass overrides."""
     owner = next((base for base in type(model).__mro__ if name in vars(base)), None)
     return None if owner is None or layers.is_keras_class(owner) else vars(owner)[name]
 
 
-class _StandIn:
-    """The `self` of a borrowed step: the new model, with the attributes that only the wrapped one has."""
+class _StepSelf:
+    """The `self` that a subclass's step gets: the wrapper, plus the attributes of the wrapped model."""
 
     def __init__(self, wrapper: Any) -> None:
         vars(self)["_wrapper"] = wrapper
@@ -118,6 +127,6 @@ class _StandIn:
         return type(self._wrapper.wrapped)  # For `super()`.
 
 
-def _borrowed(wrapper: Any, step: Callable[..., Any], scope: Scope) -> Callable[..., Any]:
-    """A subclass's own `train_step` or the like, run for the new model. It may call layers directly."""
-    return scope(step.__get__(_StandIn(wrapper)))
+def _step_for_wrapper(wrapper: Any, step: Callable[..., Any], scope: Scope) -> Callable[..., Any]:
+    """Bind a subclass's `train_step` or the like to the wrapper, in the scope: it may call layers itself."""
+    return scope(step.__get__(_StepSelf(wrapper)))

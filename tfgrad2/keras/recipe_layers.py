@@ -12,7 +12,7 @@ from tfgrad2.keras import classes
 from tfgrad2.keras.classes import OpLayer
 
 
-@classes.add
+@classes.template
 class GradientReversal(OpLayer):
     """A layer that passes its input on, and multiplies the gradient by `-scale`.
 
@@ -22,7 +22,11 @@ class GradientReversal(OpLayer):
 
     Args:
         scale: A number, or a variable that a schedule assigns to. The variable is saved but not trained.
+            The attribute `scale` holds it; a loaded layer has a new variable there.
         **kwargs: What any layer takes, such as `name` and `dtype`.
+
+    Raises:
+        ContractError: If `scale` is neither numbers nor a variable.
     """
 
     def __init__(self, scale: Any = 1.0, **kwargs: Any) -> None:
@@ -38,7 +42,7 @@ class GradientReversal(OpLayer):
         return self._record.plan.keywords["scale"]
 
 
-@classes.add
+@classes.template
 class StraightThrough(OpLayer):
     """A layer with exactly `fn`'s values and the gradient of the identity.
 
@@ -54,6 +58,9 @@ class StraightThrough(OpLayer):
         clip: The gradient is zero where `abs(x) > clip`. Or a range `(low, high)`.
         export_name: The name under which files store `fn`, as for `straight_through`.
         **kwargs: What any layer takes, such as `name` and `dtype`.
+
+    Raises:
+        ContractError: If `fn` is not TensorFlow code, or `clip` is negative or an empty range.
     """
 
     def __init__(

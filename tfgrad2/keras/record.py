@@ -25,7 +25,7 @@ from tfgrad2.keras.weights import Drawn
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """What a layer was made from. `weights` holds the initial values."""
+    """What a layer was made from: its call, and the initial values of its weights. Pickles hold the names."""
 
     plan: LayerCall
     weights: Mapping[str, Any]
@@ -48,7 +48,7 @@ _live: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def dumps(record: Record, subject: str, original: Any, **notes: Any) -> str:
-    """The stored form. What has none can still be cloned within this process, but is refused when saving.
+    """A record as JSON text. One that cannot be stored is an error when Keras saves, but can be cloned.
 
     Args:
         record: What to store.
@@ -111,7 +111,7 @@ def _encode(record: Record) -> dict[str, Any]:
     holes: list[Any] = []
 
     def hole(leaf: Any) -> Any:
-        """None in the place of what the codec does not know; `holes` says what belongs there."""
+        """Replace an input, a variable or a function by None, and note in `holes` what stood there."""
         if isinstance(leaf, InputSlot):
             holes.append(["input", leaf.index])
         elif packages.is_variable(leaf):
@@ -130,11 +130,13 @@ def _encode(record: Record) -> dict[str, Any]:
         return None
 
     drawn = {name: v.stored() for name, v in record.weights.items() if isinstance(v, Drawn)}
-    hollow = layer_call.map(hole)
+    with_holes = layer_call.map(hole)
     return {
         "function": function,
-        "args": _encoded(hollow.args, "its arguments"),
-        "keywords": {key: _encoded(value, f"the keyword {key!r}") for key, value in hollow.keywords.items()},
+        "args": _encoded(with_holes.args, "its arguments"),
+        "keywords": {
+            key: _encoded(value, f"the keyword {key!r}") for key, value in with_holes.keywords.items()
+        },
         "holes": holes,
         "variables": [_compact(packages.value_of(variable)) for variable in variables],
         "weights": [[name, *_stored_weight(value)] for name, value in record.weights.items()],

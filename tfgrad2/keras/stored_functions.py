@@ -62,9 +62,11 @@ def refer(function: Any) -> list[str]:
         return ["op", function.export_name]
     if is_recipe(function):
         return ["recipe", label(function)]
-    twins = [getattr(api, "ops", api.backend) for api in map(packages.api, packages.imported())]
+    keras_ops = [getattr(api, "ops", api.backend) for api in map(packages.api, packages.imported())]
     for name, candidate in _TENSORFLOW.items():
-        if any(unmarked(function) is f for f in [candidate, *(getattr(ops, name, None) for ops in twins)]):
+        if any(
+            unmarked(function) is f for f in [candidate, *(getattr(ops, name, None) for ops in keras_ops)]
+        ):
             return ["tf", name]
     raise ContractError(
         f"a file cannot hold the function {label(function)!r}. It can name an op that has an export_name=, "

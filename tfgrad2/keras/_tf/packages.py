@@ -22,7 +22,9 @@ from tfgrad2.errors import UnsupportedError
 
 _BUILT_IN = "tensorflow.python.keras"
 _PACKAGES = (_BUILT_IN,) if VERSION < (2, 6) else ("keras", "tf_keras")
-_NO_LAYERS = frozenset({"Placeholder", "PlaceholderWithDefault", "IdentityN", "Switch", "Merge", "Exit"})
+_CANNOT_BE_LAYERS = frozenset(
+    {"Placeholder", "PlaceholderWithDefault", "IdentityN", "Switch", "Merge", "Exit"}
+)
 
 #: Keras 3 tells weights apart by their wrappers, so layers that share a variable share its wrapper.
 _wrappers: weakref.WeakValueDictionary[tuple[int, bool], Any] = weakref.WeakValueDictionary()
@@ -108,7 +110,7 @@ def is_symbolic(value: Any) -> bool:
 
 
 def _source(tensor: Any) -> str | None:
-    """The package whose tensors a graph tensor is made from, by ops that Keras can turn into layers.
+    """The Keras package that a graph tensor comes from, if only ops that can become layers lie between.
 
     The search is breadth first, so that in a graph without Keras it ends at the nearest variable, placeholder
     or earlier tfgrad2 op.
@@ -120,7 +122,7 @@ def _source(tensor: Any) -> str | None:
             bases = type(tensor._keras_history[0]).__mro__
             package = next(_package_of_class(base) for base in bases if base.__name__ == "Layer")
         elif tensor.op not in seen:
-            if tensor.op.type in _NO_LAYERS or tensor.op.op_def.is_stateful:
+            if tensor.op.type in _CANNOT_BE_LAYERS or tensor.op.op_def.is_stateful:
                 return None
             seen.add(tensor.op)
             pending.extend(tensor.op.inputs)

@@ -1,7 +1,7 @@
 """Give a model that wraps another the weight files of that other, so that each loads what the other saved.
 
-Keras files weights by their place in a model, and a wrapper would put them all one level deeper. Files of
-tfgrad2 0.1.0 are nested so, and still load into a wrapper.
+Keras files weights by their place in a model, and a wrapper would put them all one level deeper. Earlier
+releases wrote such nested files, which still load into a wrapper.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any, Iterator
 import tensorflow as tf
 
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".keras")
+_HDF5_SIGNATURE = b"\x89HDF"
 _HDF5_FORMATS = ("h5", "hdf5", "keras")
 
 
@@ -104,11 +105,13 @@ def _lending_the_optimizer(wrapper: Any) -> Iterator[Any]:
 
 def _is_nested(path: str, model: Any, by_name: bool) -> bool:
     """Whether a file has all of `model` as its only layer."""
-    if not tf.io.gfile.exists(path) or tf.io.gfile.isdir(path) or path.endswith(".keras"):
+    if not tf.io.gfile.exists(path) or tf.io.gfile.isdir(path):
         return False
     with tf.io.gfile.GFile(path, "rb") as file:
         if path.endswith(".json"):  # The index of a file in shards.
             return _is_nested_by_class(json.load(file)["weight_map"], model)
+        if file.read(len(_HDF5_SIGNATURE)) != _HDF5_SIGNATURE:
+            return False
         import h5py  # Keras 2 has it as an optional dependency.
 
         with h5py.File(file, "r") as root:
@@ -123,7 +126,10 @@ def _is_nested(path: str, model: Any, by_name: bool) -> bool:
 
 
 def _is_nested_by_class(groups: Any, model: Any) -> bool:
-    """Likewise for a file of Keras 3, whose groups are `layers/CLASS/layers/CLASS` and so on."""
+    """Likewise for a file of Keras 3, whose groups are `layers/CLASS/layers/CLASS` and so on.
+
+    A model may itself have one layer, of its own class. So follow the only layers all the way down.
+    """
     chain = [model]
     while len(getattr(chain[-1], "layers", ())) == 1:
         chain.append(chain[-1].layers[0])
