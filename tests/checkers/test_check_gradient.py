@@ -68,6 +68,7 @@ RIGHT = {
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("case", RIGHT)
 @pytest.mark.slow
+@pytest.mark.once
 def test_passes_right_gradients(case, dtype):
     fn, x = RIGHT[case]
     check_gradient(fn, x.astype(dtype))
@@ -101,6 +102,7 @@ def test_an_unused_or_empty_input_passes_beside_a_large_output():
     [lambda x: 0 * x + 100, square(2), lambda x: tf.stack([x[0], 1e3 + 0 * x[1]]), tf.math.log],
     ids=["flat", "wrong", "partly flat", "small input"],
 )
+@pytest.mark.once
 def test_stays_within_half_the_scale_of_its_point(fn, dtype):
     x, seen = np.array([1e-3, 0.7, 40.0], dtype), []
     with contextlib.suppress(AssertionError):
@@ -109,6 +111,7 @@ def test_stays_within_half_the_scale_of_its_point(fn, dtype):
     assert (np.abs(seen - x) <= 0.5 * np.maximum(x, 1)).all()
 
 
+@pytest.mark.once
 def test_a_large_flat_output_passes_but_a_slope_under_its_rounding_is_not_judged():
     x = np.float32([0.3])
     check_gradient(lambda x: 1e5 + 0 * x, x)
@@ -158,6 +161,7 @@ def test_rejects_a_factor(mode, dtype, factor):
         (lambda x: 1e-20 * square(2)(x), normal(3), "factor of 2."),
     ],
 )
+@pytest.mark.once
 def test_rejects_the_usual_slips(fn, x, fragment, dtype):
     assert fragment in rejection(fn, x.astype(dtype))
 
@@ -174,6 +178,7 @@ def test_rejects_a_missing_conjugate():
 
 @pytest.mark.parametrize("dtype, factor", [(np.float64, 1.001), (np.float32, 1.05)])
 @pytest.mark.parametrize("reduce", [tf.identity, tf.reduce_sum])
+@pytest.mark.once
 def test_locates_one_wrong_element_in_a_thousand(dtype, factor, reduce):
     factors = np.ones((10, 100), dtype)
     factors[6, 17] = factor
@@ -190,12 +195,14 @@ def test_names_the_nested_input_that_is_wrong(mode):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.once
 def test_a_large_output_does_not_drown_a_small_one(dtype):
     assert "outputs[1]" in rejection(lambda x: (1e8 * x, square(1.5)(x)), normal(3, dtype=dtype))
 
 
 @pytest.mark.parametrize("factor", [1, 2, 0])
 @pytest.mark.parametrize("offset", [1e6, 1e12])
+@pytest.mark.once
 def test_says_when_rounding_leaves_it_unable_to_tell(factor, offset):
     message = rejection(lambda x: square(factor)(x) + offset, np.float32(1))
     assert message.startswith("Cannot tell")
@@ -213,12 +220,14 @@ def test_says_when_rounding_leaves_it_unable_to_tell(factor, offset):
         (lambda x: tf.cast(tf.sin(tf.cast(x, tf.float32)), tf.float64), np.float64(1), "computes in float64"),
     ],
 )
+@pytest.mark.once
 def test_says_why_else_it_cannot_tell(fn, x, fragment):
     message = rejection(fn, x)
     assert message.startswith("Cannot tell")
     assert fragment in message
 
 
+@pytest.mark.once
 def test_tolerances_decide():
     x = np.array([1.0, 2.0, 3.0])
     check_gradient(square(1.01), x, rtol=0.02)
@@ -242,6 +251,7 @@ def test_second_order_goes_through_dy():
     assert "dy(outputs)" in rejection(frozen, normal(3), order=2)
 
 
+@pytest.mark.once
 def test_cost_does_not_grow_with_the_input():
     def count(size):
         calls = []

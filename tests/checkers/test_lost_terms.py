@@ -53,6 +53,7 @@ def scaled(kind, h, x):
 
 
 @pytest.mark.parametrize("kind", CLOSURES)
+@pytest.mark.once
 def test_a_term_lost_through_a_closure(kind):
     message = rejection(lambda x: scaled(kind, 3 + x, x), X)
     assert message.startswith("The gradient of inputs[0] is wrong")

@@ -42,9 +42,9 @@ def check_gradient(
         fn: Any repeatable function of tensors. It runs eagerly, or else in the default graph.
         *inputs: Arrays, numbers, eager tensors or variables, or structures of them. A variable is moved
             in place and then restored, so a layer's weights can be checked.
-        order: Also check the gradient's own gradient, up to this order.
+        order: Also check the gradient's own gradient, for the inputs and for `dy`, up to this order.
         rtol: The relative error allowed in an element of the gradient: by default 1e-5 in float64,
-            1e-2 in float32 and 0.1 in half precision.
+            1e-2 in float32 and 0.1 in half precision, by the coarsest dtype of the input and the outputs.
         atol: The absolute error allowed on top. By default, a tenth of `rtol` times a typical element.
 
     Raises:

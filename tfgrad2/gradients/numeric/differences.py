@@ -58,7 +58,7 @@ def finite_difference(
         step: How far a probe moves: a number, an array that broadcasts to each input, or a tuple with
             one of these (or None) per positional argument. It is used as it is. The default,
             `max(abs(x), 1)` times a root of the dtype's epsilon, is checked in a few more calls and
-            shrunk where it does not hold; a `StepWarning` says where no step does.
+            shrunk where it is too long; a `StepWarning` says where no step can be trusted.
         method: "central" costs two calls per input element. "forward" costs one, is less accurate,
             and never probes below the input. "complex" costs one and is exact to rounding, for a real
             function that is analytic and accepts complex inputs.
@@ -68,7 +68,10 @@ def finite_difference(
         vectorized: `fwd` accepts one more leading dimension on all its inputs and keeps it on its outputs,
             so that probes go in stacks. The first backward pass verifies this.
         probe_dtype: The dtype in which probes pass floating inputs to `fwd`; their own by default.
-        executor: A `concurrent.futures.Executor` for the probes. The gradient is the same to the last bit.
+            `np.float64` gives a float32 model an accurate gradient, if `fwd` computes in its input's dtype.
+        executor: A `concurrent.futures.Executor` for the probes, which go in up to four chunks per worker,
+            or 32 if its size is unknown. If `fwd` gives the same bits on every worker, so does the gradient.
+            In forward mode the last bits may depend on the number of workers.
         progress: Show a progress bar during each backward pass. It needs `tqdm`.
 
     Returns:

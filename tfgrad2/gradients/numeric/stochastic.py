@@ -54,7 +54,9 @@ def spsa(
     Args:
         samples: How many directions to average, at two calls of `fwd` each.
         step: As for `finite_difference`, except that the default is not checked element by element.
-        seed: Starts a stream of directions, which advances with each backward pass. Random by default.
+        seed: Starts a stream of directions, which advances with each backward pass, and with each example
+            under `in_axes`. A graph may reorder independent calls of one op, so give each its own `spsa`
+            if a run must repeat exactly. Random by default.
         wrt: The positions of the arguments to differentiate; the others get zeros. All by default.
             Every element that moves adds noise to the gradient of the others.
         executor: A `concurrent.futures.Executor` for the samples. The result is the same to the last bit.
