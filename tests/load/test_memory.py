@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
+import scipy.sparse.linalg
 import tensorflow as tf
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import script_ops
@@ -85,6 +86,15 @@ def test_traced_calls_that_save(load):
     step = gradient_of(tf.function(saving_op(alive)))
     assert_flat(lambda: step(x), load(20_000))
     assert not alive
+
+
+def test_traced_calls_that_save_superlu_factors(load):
+    """SciPy frees them only in the thread that made them. These take about 2 MB."""
+    line = scipy.sparse.diags([-1.0, 2.0, -1.0], [-1, 0, 1], (50, 50))
+    matrix, x = scipy.sparse.kronsum(line, line).tocsc(), tf.constant(X)
+    op = with_gradient(lambda x: (x, scipy.sparse.linalg.splu(matrix)), lambda op, dy: dy, saves=True)
+    step = tf.function(gradient_of(op))
+    assert_flat(lambda: step(x), load(1_000))
 
 
 def test_ops_that_are_defined_and_dropped(load):

@@ -15,7 +15,7 @@ import numpy as np
 
 from tfgrad2._base import structure
 from tfgrad2._base.user_functions import is_tf_fn, unmarked
-from tfgrad2._op import arrays, batches, results, saved
+from tfgrad2._op import arrays, batches, home_threads, results, saved
 from tfgrad2._op.batches import Map
 from tfgrad2._op.on_arrays import OnArrays
 from tfgrad2._op.plan import Plan
@@ -105,8 +105,10 @@ class Kernel:
         if at is not None:
             boxes = saved.redeem(np.asarray(operands[at]), self.plan.name)
             operands = (*operands[:at], boxes, *operands[at + 1 :])
-        found = self(*operands)
-        return found if self.object_result is None else [*found[:-1], saved.issue(found[-1])]
+        if self.object_result is None:
+            return self(*operands)
+        *outputs, boxes = home_threads.run(lambda: self(*operands))
+        return [*outputs, saved.issue(boxes)]
 
     def mapped(self, stacked: Sequence[bool]) -> Kernel:
         """This kernel for operands that have a further first axis, where `stacked` says so."""

@@ -19,7 +19,7 @@ from typing import Any, ContextManager, Iterator, Sequence
 import numpy as np
 
 from tfgrad2._base import structure
-from tfgrad2._op import arrays
+from tfgrad2._op import arrays, home_threads
 from tfgrad2.errors import UnsupportedError
 
 HANDLE = np.dtype(np.int64)
@@ -46,6 +46,7 @@ class Saved:
     """
 
     def __init__(self, holder: list[Any], inputs: Sequence[Any], writes: arrays.WriteRecord | None) -> None:
+        self._home = home_threads.current()
         self.passes, self._writes = 0, writes
         #: By id, each array that has changed or that other code can reach, with a copy of it.
         self._copies: dict[int, tuple[Any, Any]] = {}
@@ -62,6 +63,10 @@ class Saved:
         self._value = holder[0]
         # Its containers as they are now, in case a later call puts another array in one.
         self._outline = structure.copy(self._value) if self._copies else self._value
+
+    def __del__(self) -> None:
+        if self._home is not None:
+            self._home.release(vars(self).clear)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
