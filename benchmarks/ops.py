@@ -18,17 +18,17 @@ def square_grad(x, dy):
     return 2 * x * dy
 
 
-def by_hand(callback):
+def by_hand(callback, fwd=np.square, slope=square_grad):
     """`tf.custom_gradient` around two callbacks, with `set_shape`."""
 
     @tf.custom_gradient
     def square(x):
         def grad(dy):
-            dx = callback(square_grad, [x, dy], x.dtype)
+            dx = callback(slope, [x, dy], x.dtype)
             dx.set_shape(x.shape)
             return dx
 
-        y = callback(np.square, [x], x.dtype)
+        y = callback(fwd, [x], x.dtype)
         y.set_shape(x.shape)
         return y, grad
 
@@ -114,8 +114,13 @@ def with_torch(values):
     return lambda: torch.autograd.grad(Square.apply(x), x, torch.ones_like(x))[0]
 
 
+def signs(size):
+    """Ones and minus ones, which no chain of squares overflows. A large constant array would be copied."""
+    return np.resize(np.float32([1, -1]), size)
+
+
 def running(size, length=1, traced=False):
-    values = np.ones(size, np.float32)
+    values = signs(size)
     x, wrap = tf.constant(values), tf.function if traced else lambda step: step
     contenders = {
         name: (lambda step: lambda: step(x))(wrap(chain_gradient(op, length))) for name, op in OPS.items()
@@ -126,7 +131,7 @@ def running(size, length=1, traced=False):
     if importlib.util.find_spec("torch") and not traced:
         contenders["PyTorch"] = with_torch(values)
     for contender in contenders.values():
-        np.testing.assert_array_equal(np.asarray(contender()), np.full(size, 2.0**length))
+        np.testing.assert_array_equal(np.asarray(contender()), 2.0**length * values)
     return compare(contenders, rounds=41)
 
 
@@ -161,8 +166,8 @@ def print_peak_memory(name):
         with open("/proc/self/status") as file:
             return next(int(line.split()[1]) for line in file if line.startswith(key)) / 1024
 
-    step, x = chain_gradient(OPS[name], 1), tf.ones([4_000_000])
-    step(x[:16])
+    step, x = chain_gradient(OPS[name], 1), tf.constant(signs(4_000_000))
+    step(x[:300_000])  # The first call on a large array gets a copy.
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")  # Resets the high-water mark.
     before = status("VmRSS")

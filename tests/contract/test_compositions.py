@@ -104,6 +104,8 @@ CONSTRUCTS = {
 }
 #: Before 2.1, vectorized_map runs the stateful ops of its pattern, and has no second derivative of its loop.
 UNMAPPED = ("function", "scope") if TF < (2, 1) else ()
+#: What TensorFlow says when forward mode meets a tensor that a traced `cond` has kept for its gradient.
+KEPT_IN_A_COND = "variant"
 #: Forward mode traces a function for each op, which is too slow for every release.
 FORWARD = [pytest.param(name, marks=pytest.mark.once) for name in ("forward", "hvp") if TF >= (2, 1)]
 
@@ -180,9 +182,25 @@ def test_a_random_program_has_the_derivatives_of_its_native_twin(derivative, loa
             if derivative == "forward" and "UnsupportedError" in error.message and "numpy" in text:
                 continue
             raise
+        except TypeError as error:
+            # The limit of the next test, which a linear twin escapes, since its gradient needs no tensor.
+            if (derivative, mode) == ("hvp", "tape_over_function") and KEPT_IN_A_COND in str(error):
+                continue
+            raise
         assert_close(found, expected, rtol=1e-9, atol=1e-12)
         compared += 1
     assert compared >= count // 3
+
+
+@pytest.mark.once
+@pytest.mark.slow
+@pytest.mark.skipif(TF < (2, 1), reason="tf.autodiff.ForwardAccumulator is new in 2.1")
+@pytest.mark.parametrize("op", [lambda x: tf.sin(2 * x), tfgrad2.reverse_gradient], ids=["native", "ours"])
+def test_tensorflow_has_no_hvp_over_a_function_whose_cond_keeps_a_tensor_for_its_gradient(op):
+    program = CONSTRUCTS["chain"](CONSTRUCTS["cond"](op, op), tf.sin)
+    with pytest.raises(TypeError, match=KEPT_IN_A_COND):
+        evaluate("hvp", program, "tape_over_function")
+    assert np.isfinite(evaluate("hvp", program, "eager")).all()
 
 
 def test_a_dropped_gradient_would_show():

@@ -68,20 +68,6 @@ def shielded(value: Any) -> Any:
     return array
 
 
-def all_shielded(values: Sequence[Any]) -> tuple[list[Any], bool]:
-    """`shielded` of each value, and whether any of them is a view."""
-    found, has_views = [], False
-    for value in values:
-        if type(value) is np.ndarray and value.nbytes <= COPIED_BYTES:
-            array = value.copy("K")
-            array.setflags(False)  # type: ignore[call-arg]
-        else:
-            array = shielded(value)
-            has_views = has_views or array.base is not None
-        found.append(array)
-    return found, has_views
-
-
 def read_only_copy(value: Any) -> Any:
     """A read-only copy of any size. Along the axes where a large array is broadcast, so is the copy."""
     array = shielded(value)
@@ -205,12 +191,19 @@ def take(values: list[Any], index: int) -> Any:
     return private
 
 
-def is_ready(values: list[Any], index: int, shape: Any, dtype: Any) -> bool:
-    """Whether `values[index]` can become a tensor of this shape and dtype as it is."""
-    if sys.getrefcount(values[index]) != UNSHARED or type(values[index]) is not np.ndarray:
-        return False
-    array = values[index]
-    return array.dtype is dtype and array.shape == shape and array.flags.owndata and not dtype.hasobject
+def are_ready(values: list[Any], shapes: Sequence[Any], dtypes: Sequence[Any]) -> bool:
+    """Whether the first values can become tensors of these shapes and dtypes just as they are."""
+    index = 0
+    for shape in shapes:
+        if sys.getrefcount(values[index]) != UNSHARED:
+            return False
+        array, dtype = values[index], dtypes[index]
+        if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
+            return False
+        if dtype.hasobject or not array.flags.owndata:
+            return False
+        index += 1  # noqa: SIM113  # enumerate() costs as much as all the rest.
+    return True
 
 
 def _references(values: list[Any], index: int) -> int:

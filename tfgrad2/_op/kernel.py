@@ -7,15 +7,16 @@ calls is worked out when it is made: a graph calls it with cold caches, where ea
 from __future__ import annotations
 
 import copy
-import operator
 import warnings
-from typing import Any, Sequence, Tuple
+from typing import Any, Callable, Sequence, Tuple
 
 import numpy as np
+from numpy import ndarray
 
 from tfgrad2._base import structure
 from tfgrad2._base.user_functions import is_tf_fn, unmarked
 from tfgrad2._op import arrays, batches, home_threads, results, saved
+from tfgrad2._op.arrays import COPIED_BYTES
 from tfgrad2._op.batches import Map
 from tfgrad2._op.on_arrays import OnArrays
 from tfgrad2._op.plan import Plan
@@ -27,7 +28,6 @@ from tfgrad2.shapes.dims import Shape
 
 #: Seconds to wait for an op's lock before warning.
 PATIENCE = 10.0
-_SHAPE = operator.attrgetter("shape")
 
 #: Under `vectorized=True`, the dimensions that every operand and result has before those of one example.
 Leading = Tuple[int, ...]
@@ -69,7 +69,12 @@ class Kernel:
         )
         self.object_result = len(outputs) if role == "fwd" and definition.saves else None
         self.object_operand = self._outputs_end if role != "fwd" and definition.saves_object else None
+        # Not a bound method, which would be a reference cycle.
+        self._run = Kernel._run_fwd if role == "fwd" else Kernel._run_derivative
+        #: The operand shapes of the latest call, and the result shapes that follow from them.
+        self._known_shapes: tuple[Any, Any] = None, None
         if role == "fwd":
+            self._call_fwd = self._forward.call_fwd if plan.bound or plan.keywords else self.function
             self.result_dtypes = [spec.dtype for spec in outputs] + [np.dtype(object)] * definition.saves
             self._known_shapes = [spec.shape for spec in inputs], [spec.shape for spec in outputs]
             self._returns_one = structure.is_leaf(plan.outputs) and not definition.saves
@@ -80,11 +85,10 @@ class Kernel:
         #: The places of the operands that get a derivative, and of those that have a seed.
         self._differentiated = [place for place in self._result_side if floats[place]]
         self._seeded = [place for place in seed_side if floats[place]]
-        self._has_seed = [floats[place] for place in seed_side]
         self.seeds_at = -len(self._seeded)
         self.result_dtypes = [(inputs + outputs)[place].dtype for place in self._differentiated]
         self._build_outputs = structure.builder(plan.output_tuple(plan.outputs))
-        self._build_seeds = structure.builder(plan.seed_specs(role))
+        self._build_seeds = _builder_with_gaps(plan.seed_specs(role), [floats[place] for place in seed_side])
         self._returns_one = len(self._result_side) == 1 and all(
             map(structure.is_leaf, plan.result_specs(role))
         )
@@ -128,82 +132,94 @@ class Kernel:
         return [*self._output_shapes(list(operands[: self._inputs_end])), *[()] * self.plan.definition.saves]
 
     def on_example(self, operands: Sequence[Any], leading: Leading) -> list[Any]:
-        run = self._run_fwd if self.role == "fwd" else self._run_derivative
-        given, has_views = arrays.all_shielded(operands)
-        if not has_views:
-            return run(given, leading)
-        # LAPACK, ctypes and `ufunc.at` ignore the read-only flag, so only trusted code gets a view.
-        writes, views = self.plan.definition.writes, list(given)
-        watched = [
-            i for i, a in enumerate(views) if a.base is not None and not writes.trusts(self.role, i, a)
-        ]
-        for place in watched:
-            given[place] = arrays.read_only_copy(views[place])
-        found = run(given, leading)
-        writes.note(self.role, {place: (views[place], given[place]) for place in watched})
+        given, shapes, has_views = [], [], False
+        for operand in operands:
+            if type(operand) is ndarray and operand.nbytes <= COPIED_BYTES:  # `shielded`, without the call.
+                operand = operand.copy("K")
+                operand.setflags(False)
+            else:
+                operand = arrays.shielded(operand)
+                has_views = has_views or operand.base is not None
+            given.append(operand)
+            shapes.append(operand.shape)
+        if has_views:
+            return self._on_views(given, shapes, leading)
+        return self._run(self, given, shapes, leading)
+
+    def _on_views(self, views: list[Any], shapes: list[Shape], leading: Leading) -> list[Any]:
+        """LAPACK, ctypes and `ufunc.at` ignore the read-only flag, so only trusted code gets a view."""
+        writes = self.plan.definition.writes
+        copies = {
+            place: arrays.read_only_copy(view)
+            for place, view in enumerate(views)
+            if view.base is not None and not writes.trusts(self.role, place, view)
+        }
+        found = self._run(
+            self, [copies.get(place, view) for place, view in enumerate(views)], shapes, leading
+        )
+        writes.note(self.role, {place: (views[place], copy) for place, copy in copies.items()})
         return found
 
-    def _run_fwd(self, operands: list[Any], leading: Leading) -> list[Any]:
-        inputs = operands[: self._inputs_end]
-        shapes = [array.shape[len(leading) :] for array in inputs] if leading else list(map(_SHAPE, inputs))
+    def _run_fwd(self, inputs: list[Any], shapes: list[Shape], leading: Leading) -> list[Any]:
         known, expected = self._known_shapes
-        if shapes != known:
-            expected = self._output_shapes(shapes)
-        if leading:
-            inputs = self._lined_up(inputs, leading)
-        if self._compute_dtype is not None:
-            inputs = self._in_compute_dtype(inputs)
-        result, variables = tape.with_trainable_reads(self._forward.call_fwd, self._build_inputs(inputs))
+        if shapes != known or leading or self._compute_dtype is not None:
+            inputs = inputs[: self._inputs_end]
+            expected = self._output_shapes([shape[len(leading) :] for shape in shapes[: len(inputs)]])
+            inputs = self._in_compute_dtype(self._lined_up(inputs, leading))
+        result, variables = tape.with_trainable_reads(self._call_fwd, *self._build_inputs(inputs))
         if variables:
             raise self.plan.variable_error(variables)
-        found = [result] if self._returns_one and type(result) is np.ndarray else self._forward.leaves(result)
+        found = [result] if self._returns_one and type(result) is ndarray else self._forward.leaves(result)
         del result  # An array that nothing else holds needs no copy.
-        for index, shape in enumerate(expected):
-            if leading or not arrays.is_ready(found, index, shape, self.result_dtypes[index]):
-                self._check_output(found, index, shape, leading)
-        if len(expected) > 1 or found[0].shape != expected[0]:
-            self.plan.check_shared_dimensions([array.shape for array in found[: len(expected)]])
+        if leading or not arrays.are_ready(found, expected, self.result_dtypes):
+            self._check_outputs(found, expected, leading)
         if self.object_result is not None:
             writes = self.plan.definition.writes if any(structure.flatten(self.plan.needs_gradient)) else None
             found.append(saved.box(saved.Saved([found.pop()], inputs, writes)))
         return found
 
-    def _run_derivative(self, operands: list[Any], leading: Leading) -> list[Any]:
-        plan, split = self.plan, self._inputs_end
-        values, seeds = operands[: self._outputs_end], operands[self.seeds_at :]
-        if leading:
-            values[:split] = self._lined_up(values[:split], leading)
-        for index, place in enumerate(self._seeded):
-            if seeds[index].shape != values[place].shape:
-                seeds[index] = self._broadcast(seeds[index], operands[place]).reshape(values[place].shape)
+    def _run_derivative(self, operands: list[Any], shapes: list[Shape], leading: Leading) -> list[Any]:
+        known, expected = self._known_shapes
+        given = operands
+        if shapes != known or leading:
+            expected, given = self.example_shapes(shapes), self._fitted(operands, leading)
+        if self.object_operand is None:
+            found = self._call_derivative(given, None)
+        else:
+            with operands[self.object_operand].flat[0].opened() as value:
+                found = self._call_derivative(given, value)
+        if not arrays.are_ready(found, expected, self.result_dtypes):
+            for index, place in enumerate(self._differentiated):
+                self._check_derivative(found, index, operands[place], given[: self._inputs_end], leading)
+        return found
+
+    def _fitted(self, operands: list[Any], leading: Leading) -> list[Any]:
+        """The operands with the inputs lined up, and each seed in the shape of its value."""
+        given = self._lined_up(operands[: self._inputs_end], leading) + operands[self._inputs_end :]
+        is_as_given = not leading
+        for at, place in enumerate(self._seeded, self.seeds_at):
+            if given[at].shape != given[place].shape:
+                given[at] = self._broadcast(given[at], operands[place]).reshape(given[place].shape)
+                is_as_given = False
+        if is_as_given:  # Later calls with these shapes have nothing to fit.
+            shapes = [array.shape for array in operands]
+            self._known_shapes = shapes, self.example_shapes(shapes)
+        return given
+
+    def _call_derivative(self, given: list[Any], saved_value: Any) -> list[Any]:
+        plan, split, end = self.plan, self._inputs_end, self._outputs_end
         if self._compute_dtype is not None:
             # A derived gradient has to know how coarsely the outputs were rounded.
             is_derived = isinstance(getattr(self.function, "__self__", self.function), DerivedGradient)
-            end = split if is_derived else len(values)
-            values[:end], seeds = self._in_compute_dtype(values[:end]), self._in_compute_dtype(seeds)
-        if len(seeds) != len(self._has_seed):
-            seeds = structure.combine(self._has_seed, seeds)
-        if self.object_operand is not None:
-            with operands[self.object_operand].flat[0].opened() as value:
-                found = self._call_derivative(values, value, seeds)
-        elif plan.saved is not None:
-            tensors = self._in_compute_dtype(operands[self._outputs_end : self.seeds_at])
-            found = self._call_derivative(values, plan.fill_saved(tensors), seeds)
-        else:
-            found = self._call_derivative(values, None, seeds)
-        for index, place in enumerate(self._differentiated):
-            like = operands[place]
-            if not arrays.is_ready(found, index, like.shape, like.dtype):
-                self._check_derivative(found, index, like, values[:split], leading)
-        return found
-
-    def _call_derivative(self, values: list[Any], saved_value: Any, seeds: list[Any]) -> list[Any]:
-        plan, split = self.plan, self._inputs_end
-        inputs, outputs = self._build_inputs(values[:split]), self._build_outputs(values[split:])
+            outputs, given = given[split:end], self._in_compute_dtype(given)
+            given[split:end] = outputs if is_derived else given[split:end]
+        if plan.saved is not None:
+            saved_value = plan.fill_saved(given[end : self.seeds_at])
+        inputs, outputs = self._build_inputs(given[:split]), self._build_outputs(given[split:end])
         op = plan.make_op(inputs, outputs, saved_value, self._forward)
         try:
-            result = self.function(op, *self._build_seeds(seeds))
-            if self._returns_one and type(result) is np.ndarray:
+            result = self.function(op, *self._build_seeds(given[self.seeds_at :]))
+            if self._returns_one and type(result) is ndarray:
                 return [result]
             found = results.derivatives(result, plan.result_specs(self.role), plan.name, self.role)
         except (KeyError, ValueError) as error:
@@ -212,12 +228,14 @@ class Kernel:
         results.refuse_tensors(found, plan.name, self.role)
         return found
 
-    def _check_output(self, found: list[Any], index: int, shape: Shape, leading: Leading) -> None:
-        """Make `found[index]` a private array of the declared dtype, and check its shape."""
-        found[index] = self._private(found, index, index, self.result_dtypes[index])
-        got, depth = found[index].shape, len(leading)
-        if got[:depth] != leading or not dims.compatible(got[depth:], shape):
-            raise self._shape_error(index, got, shape, leading)
+    def _check_outputs(self, found: list[Any], expected: list[Shape], leading: Leading) -> None:
+        """Make each output a private array of the declared dtype, and check its shape."""
+        for index, shape in enumerate(expected):
+            found[index] = self._private(found, index, index, self.result_dtypes[index])
+            got, depth = found[index].shape, len(leading)
+            if got[:depth] != leading or not dims.compatible(got[depth:], shape):
+                raise self._shape_error(index, got, shape, leading)
+        self.plan.check_shared_dimensions([array.shape for array in found[: len(expected)]])
 
     def _check_derivative(
         self, found: list[Any], index: int, like: Any, inputs: list[Any], leading: Leading
@@ -269,7 +287,7 @@ class Kernel:
 
     def _lined_up(self, inputs: list[Any], leading: Leading) -> list[Any]:
         """The inputs with axes of size 1 after `leading`, so that they broadcast as their examples do."""
-        core_ranks = self.plan.core_ranks() if len(inputs) > 1 else None
+        core_ranks = self.plan.core_ranks() if leading and len(inputs) > 1 else None
         if core_ranks is None:
             return inputs
         ranks = [array.ndim - rank for array, rank in zip(inputs, core_ranks)]
@@ -296,6 +314,12 @@ class Kernel:
                 stacklevel=1,
             )
             lock.acquire()
+
+
+def _builder_with_gaps(template: Any, has_value: list[bool]) -> Callable[[list[Any]], Any]:
+    """`structure.builder`, with None for the leaves that have no value."""
+    build = structure.builder(template)
+    return build if all(has_value) else lambda values: build(structure.combine(has_value, values))
 
 
 def _on_arrays(function: Any) -> Any:

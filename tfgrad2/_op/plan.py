@@ -85,16 +85,17 @@ class Plan:
     def make_op(self, inputs: Any, outputs: Any, saved: Any, forward: Callable[..., Any]) -> Op:
         """The first argument of `grad` or `jvp`."""
         op = Op.__new__(Op)  # The constructor of a frozen dataclass takes four times as long.
-        op.__dict__.update(
-            inputs=inputs,
-            outputs=outputs,
-            kwargs=fresh(self.kwargs) if self.kwargs else {},
-            saved=saved,
-            name=self.name,
-            instance=self.bound[0] if self.bound else None,
-            forward=forward,
-            needs_gradient=self.needs_gradient,
-        )
+        fields = {
+            "inputs": inputs,
+            "outputs": outputs,
+            "kwargs": fresh(self.kwargs) if self.kwargs else {},
+            "saved": saved,
+            "name": self.name,
+            "instance": self.bound[0] if self.bound else None,
+            "forward": forward,
+            "needs_gradient": self.needs_gradient,
+        }
+        object.__setattr__(op, "__dict__", fields)
         return op
 
     def output_tuple(self, outputs: Any) -> tuple[Any, ...]:

@@ -111,15 +111,13 @@ class Forward:
     outputs: Any  # Only its structure counts.
 
     def __call__(self, *inputs: Any) -> Any:
-        leaves = self.leaves(self.call_fwd(tuple(map(_copies, inputs))))
+        leaves = self.leaves(self.call_fwd(*map(_copies, inputs)))
         if structure.is_leaf(self.outputs):
             return arrays.take(leaves, 0)
         return structure.unflatten(self.outputs, [arrays.take(leaves, i) for i in range(len(leaves))])
 
-    def call_fwd(self, inputs: tuple[Any, ...]) -> Any:
-        if self.bound or self.keywords:
-            return self.function(*self.bound, *inputs, **fresh(self.keywords))
-        return self.function(*inputs)
+    def call_fwd(self, *inputs: Any) -> Any:
+        return self.function(*self.bound, *inputs, **fresh(self.keywords))
 
     def leaves(self, result: Any) -> list[Any]:
         """The outputs' leaves as `fwd` returned them, and then what it saved, if it saves."""

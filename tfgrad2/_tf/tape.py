@@ -206,37 +206,39 @@ def detached(tensor: Any) -> Any:
 
 
 def _look_up_bare_tapes() -> dict[str, Any]:
-    push, read, pop = (
-        find(f"pywrap_tfe:TFE_Py_Tape{name}", f"pywrap_tensorflow:TFE_Py_Tape{name}")
-        for name in ("SetNew", "WatchedVariables", "SetRemove")
-    )
-
-    def run(function: Callable[[Any], Any], argument: Any) -> tuple[Any, Sequence[Any]]:
-        tape = push(False, True)  # Not persistent; watches the variables that are read.
-        try:
-            return function(argument), read(tape)
-        finally:
-            pop(tape)
-
-    return {"run": run}
+    names = {"push": "SetNew", "variables": "WatchedVariables", "pop": "SetRemove"}
+    return {
+        ours: find(f"pywrap_tfe:TFE_Py_Tape{theirs}", f"pywrap_tensorflow:TFE_Py_Tape{theirs}")
+        for ours, theirs in names.items()
+    }
 
 
 def _prove_bare_tapes(api: Any) -> bool:
     with tf.Graph().as_default():
         variable = tf.compat.v1.Variable(1.0, use_resource=True)
-        found = api.run(tf.convert_to_tensor, variable)[1]
+        tape = api.push(False, True)
+        try:
+            tf.convert_to_tensor(variable)
+            found = api.variables(tape)
+        finally:
+            api.pop(tape)
         return len(found) == 1 and found[0] is variable
 
 
 _BARE_TAPES = Extra("watch on variables", "ops are slower", _look_up_bare_tapes, _prove_bare_tapes)
 
 
-def with_trainable_reads(function: Callable[[Any], Any], argument: Any) -> tuple[Any, Sequence[Any]]:
-    """`function(argument)`, and the trainable resource variables that it read.
+def with_trainable_reads(function: Callable[..., Any], *args: Any) -> tuple[Any, Sequence[Any]]:
+    """`function(*args)`, and the trainable resource variables that it read.
 
     This takes a tape, since a `VariableWatcher` misses the reads of a `tf.function` when no tape is open.
     """
-    if _BARE_TAPES.api is not None:
-        return _BARE_TAPES.api.run(function, argument)
-    with tf.GradientTape() as tape:
-        return function(argument), tape.watched_variables()
+    api = _BARE_TAPES.api
+    if api is None:
+        with tf.GradientTape() as public:
+            return function(*args), public.watched_variables()
+    tape = api.push(False, True)  # Not persistent; watches the variables that are read.
+    try:
+        return function(*args), api.variables(tape)
+    finally:
+        api.pop(tape)
