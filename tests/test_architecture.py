@@ -97,7 +97,7 @@ PUBLIC = {
     "register_to_random_name use_gradient",
     "keras": "GradientReversal OpLayer StraightThrough with_overrides",
     "shapes": "broadcast infer like probe reduce unknown",
-    "testing": "MODES check_gradient check_modes run",
+    "testing": "MODES check_gradient check_modes list_ops run",
 }
 
 

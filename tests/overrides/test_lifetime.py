@@ -138,7 +138,7 @@ def test_interrupt_at_any_line_leaves_no_scope_open():
         events = itertools.count()
 
         def trace(frame, event, argument):
-            if not frame.f_globals["__name__"].endswith((".activation", ".scope", ".state")):
+            if not frame.f_globals["__name__"].endswith((".entering", ".scope", ".state")):
                 return None
             # Python delivers no signal between the end of a `with` block and the release of its lock.
             counts = event == "call" or (event == "line" and "lock" not in frame.f_code.co_names)

@@ -53,7 +53,7 @@ class Extra:
         try:
             names = self.look_up()
             api = None if names is None else SimpleNamespace(**names)
-            if api is not None and not in_isolation(functools.partial(self.prove, api)):
+            if api is not None and not in_isolation(functools.partial(self.prove, api), untried=True):
                 raise RuntimeError("a trial gave a wrong answer")
         except Exception as error:
             _switch_off(self, error)
@@ -114,8 +114,12 @@ def code_of(*paths: str) -> CodeType:
     return inspect.unwrap(find(*paths)).__code__
 
 
-def in_isolation(function: Callable[[], Any]) -> Any:
-    """Call a function on a new thread, which is outside the caller's graphs, tapes, devices and scopes."""
+def in_isolation(function: Callable[[], Any], untried: Any) -> Any:
+    """Call a function on a new thread, which is outside the caller's graphs, tapes, devices and scopes.
+
+    Python 3.12.1 starts no thread once the main one has returned. The result is then `untried`: on
+    this thread the caller's tapes would spoil the trial, and pausing them pauses the trial's tapes too.
+    """
     results: list[Any] = []
     errors: list[Exception] = []
 
@@ -128,9 +132,8 @@ def in_isolation(function: Callable[[], Any]) -> Any:
     thread = threading.Thread(target=run, name="tfgrad2 trial", daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # Python 3.12 starts no thread once the main one has returned.
-        with tf.init_scope():
-            return function()
+    except RuntimeError:
+        return untried
     thread.join(_PATIENCE)
     if thread.is_alive():
         raise TimeoutError("a trial did not end")

@@ -8,7 +8,7 @@ from typing import Any, Callable, TypeVar, cast
 
 from tfgrad2._base.user_functions import named_after
 from tfgrad2.errors import ContractError
-from tfgrad2.overrides._tf.activation import Block, Steps
+from tfgrad2.overrides._tf.entering import Block, Steps
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,7 +37,7 @@ def decorated(scope: Block, function: F) -> F:
 
 def _generator(scope: Block, function: Callable[..., Any]) -> Callable[..., Any]:
     def scoped(*args: Any, **kwargs: Any) -> Any:
-        steps = Steps(scope._activation())
+        steps = Steps(scope._entry())
         result = yield from steps.drive(function(*args, **kwargs))
         steps.finish()
         return result
@@ -52,7 +52,7 @@ def _in_steps(steps: Steps, awaitable: Any) -> Any:
 
 def _coroutine(scope: Block, function: Callable[..., Any]) -> Callable[..., Any]:
     async def scoped(*args: Any, **kwargs: Any) -> Any:
-        steps = Steps(scope._activation())
+        steps = Steps(scope._entry())
         result = await _in_steps(steps, function(*args, **kwargs))
         steps.finish()
         return result
@@ -62,7 +62,7 @@ def _coroutine(scope: Block, function: Callable[..., Any]) -> Callable[..., Any]
 
 def _async_generator(scope: Block, function: Callable[..., Any]) -> Callable[..., Any]:
     async def scoped(*args: Any, **kwargs: Any) -> Any:
-        steps, generator = Steps(scope._activation()), function(*args, **kwargs)
+        steps, generator = Steps(scope._entry()), function(*args, **kwargs)
         request = generator.asend(None)
         while True:
             try:

@@ -32,8 +32,9 @@ class OverriddenOp:
     3.0
 
     Attributes:
-        type: The op type, such as `"Relu"`.
-        name: Its name in the graph. Eagerly, the name that it was given, or its type.
+        type: The op type, such as `"Relu"`; the activation, such as `"silu"`; or the layer's class name.
+        name: Its name in the graph. Eagerly, the name that it was given, or its type. For a layer, its name.
+        instance: The layer, if the key is a layer class. Else None.
         layer: The name of the innermost Keras layer that ran it, or None.
         inputs: A tuple of tensors.
         outputs: A tuple of tensors.
@@ -44,15 +45,34 @@ class OverriddenOp:
         self.type: str = op.type
         self.name: str = op.name
         self.layer: str | None = layer
+        self.instance: Any = getattr(op, "instance", None)
         self.inputs: tuple[Any, ...] = _Tensors(op.inputs)
         self.outputs: tuple[Any, ...] = _Tensors(op.outputs)
 
     def get_attr(self, name: str) -> Any:
-        """An attribute of the op, in the form that `tf.Operation.get_attr` gives."""
+        """An attribute of the op, in the form that `tf.Operation.get_attr` gives.
+
+        Args:
+            name: Such as `"strides"`. For an activation, an argument, such as GELU's `"approximate"`.
+
+        Raises:
+            ValueError: The op has no such attribute.
+        """
         return self._op.get_attr(name)
 
     def default_gradient(self, *dys: Any) -> Any:
-        """The op's own gradient: a tensor for an op with one input, else a tuple with one entry per input."""
+        """The gradient that the op has without the rule.
+
+        Args:
+            *dys: The upstream gradient of each output.
+
+        Returns:
+            A tensor for an op with one input, else a tuple with one entry per input.
+
+        Raises:
+            ContractError: There is not one `dy` per output.
+            UnsupportedError: TensorFlow has no gradient for this op type.
+        """
         if len(dys) != len(self.outputs):
             raise ContractError(
                 f"default_gradient of {self.type} takes one dy per output, {len(self.outputs)}, "

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextvars
+import dataclasses
 import difflib
-from dataclasses import dataclass
 from typing import Any, Callable, Iterable
 
 import tensorflow as tf
@@ -16,7 +16,7 @@ from tfgrad2._tf.tensors import is_differentiable
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.overrides import forward_mode
 from tfgrad2.overrides._tf import op_tables
-from tfgrad2.overrides._tf.eager import EagerOp, may_depend_on
+from tfgrad2.overrides._tf.eager import may_depend_on
 from tfgrad2.overrides._tf.state import Gradient, using, warn
 from tfgrad2.overrides.overridden_op import OverriddenOp, as_list
 from tfgrad2.overrides.snapshot import Snapshot
@@ -58,7 +58,7 @@ class Forwarder:
         return self.latest()(op, *dys)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
     """A user's function or gradient name, as the gradient function of a graph op or an `EagerOp`.
 
@@ -100,11 +100,12 @@ class Rule:
         cotangents = list(map(_cotangent, dys, view.outputs))
         token = in_rule.set(True)
         try:
-            result = function(view, *cotangents)
-        except RuntimeError as error:
-            if not (tf.executing_eagerly() and op_tables.is_refusal_of_tf_gradients(error)):
-                raise
-            result = self._traced(function, op, cotangents)
+            result = self._call(function, view, op, cotangents)
+        except Exception as error:
+            _add_context(
+                error, f"This happened in the rule {self._label!r} for {view.type}{_in_layer(view)}."
+            )
+            raise
         finally:
             in_rule.reset(token)
         if result is None and not isinstance(self.rule, str):
@@ -117,11 +118,19 @@ class Rule:
             )
         return [self._checked(view, index, gradient) for index, gradient in enumerate(gradients)]
 
+    def _call(self, function: RuleFunction, view: OverriddenOp, op: Any, dys: list[Any]) -> Any:
+        try:
+            return function(view, *dys)
+        except RuntimeError as error:
+            if not (tf.executing_eagerly() and op_tables.is_refusal_of_tf_gradients(error)):
+                raise
+        return self._traced(function, op, dys)
+
     def _traced(self, function: RuleFunction, op: Any, dys: list[Any]) -> list[Any]:
         """Run a rule that calls `tf.gradients` for an eager op. That needs a graph, so trace the rule."""
 
         def call(inputs: list[Any], outputs: list[Any], dys: list[Any]) -> list[Any]:
-            twin = EagerOp(op.type, op.name, inputs, outputs, op.attrs)
+            twin = dataclasses.replace(op, inputs=inputs, outputs=outputs)
             return [_dense(gradient) for gradient in as_list(function(OverriddenOp(twin, self.layer), *dys))]
 
         arguments = [tf.convert_to_tensor(x) for x in op.inputs], list(op.outputs), dys
@@ -191,7 +200,7 @@ class Rule:
         return getattr(self.rule, "__name__", self.rule)
 
     def _error(self, op: OverriddenOp, problem: str) -> ContractError:
-        return ContractError(f"The rule {self._label!r} for {op.type} {problem}.")
+        return ContractError(f"The rule {self._label!r} for {op.type} {problem}{_in_layer(op)}.")
 
     def snapshot(self) -> Snapshot:
         """The rule's code, and the values that it can read now."""
@@ -227,6 +236,23 @@ def suggest(name: str, known: Iterable[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = [repr(by_lower_case[match]) for match in difflib.get_close_matches(name.lower(), by_lower_case)]
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+
+
+def _in_layer(op: OverriddenOp) -> str:
+    return "" if op.layer is None else f" (in layer {op.layer!r})"
+
+
+def _add_context(error: Any, context: str) -> None:
+    """Add a sentence to an exception's message where it has a plain one. AutoGraph and Keras drop notes."""
+    if isinstance(error, tf.errors.OpError):
+        op_tables.set_message(error, f"{error.message}\n{context}")
+    elif not error.args or error.args == (str(error),):
+        error.args = ("\n".join([*error.args, context]),)
+    if context not in str(error):
+        if hasattr(error, "add_note"):
+            error.add_note(context)
+        else:  # Before Python 3.11.
+            error.args = (*error.args, context)
 
 
 def _is_opaque(tensor: Any) -> bool:

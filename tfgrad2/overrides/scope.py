@@ -6,16 +6,16 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping as MappingType
-from typing import Any, Callable, Iterable, Mapping, TypeVar, Union, cast
+from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar, Union, cast
 
 from typing_extensions import Protocol
 
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.overrides import self_check
-from tfgrad2.overrides._tf import eager, layers, op_tables, origin, state
-from tfgrad2.overrides._tf.activation import Activation, Block
-from tfgrad2.overrides._tf.state import Note, Rules, Table, Within
+from tfgrad2.overrides._tf import activations, eager, layers, link, op_tables, origin, state
+from tfgrad2.overrides._tf.entering import Block, Entry
+from tfgrad2.overrides._tf.state import ACTIVATIONS, LayerId, LayerKey, Notes, Rules, Table, Within
 from tfgrad2.overrides.decorator import decorated
 from tfgrad2.overrides.report import Policy, report
 from tfgrad2.overrides.rules import Rule, RuleFunction, suggest
@@ -32,8 +32,9 @@ class KerasLayer(Protocol):
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-RuleMapping = Mapping[str, Union[RuleFunction, str, None]]
-Layers = Union[KerasLayer, str, Iterable[Union[KerasLayer, str]]]
+#: A key is a string or a layer class. A mapping is invariant in its keys, so a union would refuse most dicts.
+RuleMapping = Mapping[Any, Union[RuleFunction, str, None]]
+Layers = Union[KerasLayer, type, str, Iterable[Union[KerasLayer, type, str]]]
 
 # Which of these a program holds, if any, depends on the mode.
 _PLUMBING = re.compile(
@@ -74,8 +75,15 @@ class Scope(Block):
             if tolerant and isinstance(key, str) and not op_tables.is_op_type(key):
                 self._unknown += (key,)
                 continue
-            _check_entry(key, rule)
-            self._gradients[key] = None if rule is None else Rule(rule)
+            checked = _key(key, tolerant)
+            if not (rule is None or isinstance(rule, str) or callable(rule)):
+                raise ContractError(
+                    f"The rule for {checked} must be a function rule(op, *dys), the name of a gradient, or "
+                    f"None, but is {rule!r}."
+                )
+            wrapped = None if rule is None else Rule(rule)
+            if self._gradients.setdefault(checked, wrapped) != wrapped:
+                raise ContractError(f"{checked!r} has two names, and each was given a rule. Keep one.")
         self._strict, self._tolerant, self._rectifiers = strict, tolerant, rectifiers
         self._within = None if within is None else _members(within)
 
@@ -83,7 +91,7 @@ class Scope(Block):
         """The rule as it stands when the scope opens."""
         return rule.bound(self._tolerant)
 
-    def _activation(self) -> Activation | None:
+    def _entry(self) -> Entry | None:
         if not (self._gradients or self._unknown):
             return None
         self_check.require_working_hooks()
@@ -91,24 +99,32 @@ class Scope(Block):
             _check_reachable(key)
         gradients = {key: rule and self._bind(rule) for key, rule in self._gradients.items()}
         policy = Policy(self._strict, self._tolerant, False, self._rectifiers, self._unknown)
-        return _Opening(Table(gradients, None if self._within is None else Within(self._within)), policy)
+        within = None if self._within is None else Within(self._within)
+        return _Opening(Table(gradients, within, sees_activations=self._rectifiers), policy)
 
     def __call__(self, function: F) -> F:
         return decorated(self, function)
 
 
-def _check_entry(key: object, rule: object) -> None:
+def _key(key: object, tolerant: bool) -> str:
+    """A key as the hooks know it."""
+    if layers.is_layer_class(key) and not tolerant:
+        return LayerKey(cast(type, key))
     if not isinstance(key, str):
+        others = "" if tolerant else ", activations such as 'silu', or layer classes"
+        hint = " For one layer, give its class, and the layer as within=." if layers.base_names(key) else ""
         raise ContractError(
-            f"The keys of override_gradients are op types such as 'Relu', but one is {key!r}."
+            f"The keys of override_gradients are op types such as 'Relu'{others}, but one is {key!r}."
+            + ("" if tolerant else hint)
         )
-    if not op_tables.is_op_type(key):
-        raise ContractError(f"TensorFlow has no op of type {key!r}.{suggest(key, op_tables.op_types())}")
-    if not (rule is None or isinstance(rule, str) or callable(rule)):
+    if key not in ACTIVATIONS and not op_tables.is_op_type(key):
+        hint = suggest(key, [*op_tables.op_types(), *ACTIVATIONS])
+        if key[:1].islower():
+            hint += " The activations that are keys are 'gelu', 'silu' and 'hard_silu'."
         raise ContractError(
-            f"The rule for {key} must be a function rule(op, *dys), the name of a gradient, or None, "
-            f"but is {rule!r}."
+            f"TensorFlow has no op of type {key!r}.{hint} tfgrad2.testing.list_ops shows the keys of a model."
         )
+    return ACTIVATIONS.get(key, key)
 
 
 def _check_reachable(key: str) -> None:
@@ -124,9 +140,12 @@ def _members(within: Any) -> tuple[Any, ...]:
     is_one = isinstance(within, (str, bytes)) or layers.base_names(within) or not isinstance(within, Iterable)
     members = (within,) if is_one else tuple(within)
     for member in members:
-        if not (isinstance(member, str) or "Layer" in layers.base_names(member)):
+        if not (
+            isinstance(member, str) or layers.is_layer_class(member) or "Layer" in layers.base_names(member)
+        ):
             raise ContractError(
-                f"within= takes a Keras layer, a layer's name, or a list of these, but got {member!r}."
+                f"within= takes a Keras layer, a layer's name or class, or a list of these, "
+                f"but got {member!r}."
             )
     # An input layer is never called, yet `model.layers` lists it.
     members = tuple(member for member in members if "InputLayer" not in layers.base_names(member))
@@ -135,15 +154,19 @@ def _members(within: Any) -> tuple[Any, ...]:
     return members
 
 
-class _Opening(Activation):
+class _Opening(Entry):
     """One use of a scope, from its opening to its report."""
 
     def __init__(self, table: Table, policy: Policy) -> None:
         self._table, self._policy = table, policy
-        self._notes: set[Note] = set()
+        self.notes = Notes()
 
     def rules_inside(self, outer: Rules | None) -> Rules:
         layers.hook_imported()
+        if self._table.sees_activations:
+            activations.hook_imported()
+        if self._table.layer_keys:
+            link.hook_records()
         path = layers.running() if outer is None else outer.path
         if self._policy.tolerant and not self._policy.partial and self._table.construction is None:
             self._table = Table(self._table.gradients, self._table.within, layers.Construction(path))
@@ -151,12 +174,12 @@ class _Opening(Activation):
             key: name for key, name in op_tables.stock_overrides().items() if key in self._table.gradients
         }
         if outer is None:
-            return Rules((self._table,), path, self._notes, stock, self)
-        return Rules((*outer.tables, self._table), path, self._notes, {**outer.stock, **stock}, self)
+            return Rules((self._table,), path, self.notes, stock, self)
+        return Rules((*outer.tables, self._table), path, self.notes, {**outer.stock, **stock}, self)
 
     def leave(self) -> None:
         if self.is_open and self.outer is not None:
-            self.outer.notes.update(self._notes)
+            self.outer.notes.extend(self.notes)
         super().leave()
 
     def finish(self) -> None:
@@ -164,7 +187,7 @@ class _Opening(Activation):
         if self._table.construction is not None and self._keep_in_new_models():
             policy = dataclasses.replace(policy, partial=True)
         if not origin.is_building_a_model():  # Else the scope is in a layer, and is judged when that runs.
-            report(self._table, set(self._notes), policy)
+            report(self._table, list(self.notes), policy)
 
     def _keep_in_new_models(self) -> bool:
         """Give the rules to the Keras models that were built in the scope, and say if there were any."""
@@ -190,13 +213,34 @@ class _Kept(Block):
     def __init__(self, table: Table, policy: Policy) -> None:
         self._table, self._policy = table, dataclasses.replace(policy, partial=True)
 
-    def _activation(self) -> Activation:
+    def _entry(self) -> Entry:
         return _Opening(self._table, self._policy)
 
 
 @unconverted
+class Listing(Block):
+    """A scope without rules, which only takes notes."""
+
+    def __init__(self) -> None:
+        self._opening = _Opening(Table({}, sees_activations=True), Policy(partial=True))
+
+    def _entry(self) -> Entry:
+        self_check.require_working_hooks()
+        return self._opening
+
+    def ops(self) -> Iterator[tuple[LayerId | None, str]]:
+        """Each key that would have matched, with its innermost layer."""
+        for note in self._opening.notes:
+            is_op = op_tables.is_op_type(note.subject) and not _PLUMBING.fullmatch(note.subject)
+            if note.subject in ACTIVATIONS or (
+                is_op and not note.discrete and op_tables.has_inputs(note.subject)
+            ):
+                yield note.path[-1] if note.path else None, note.subject
+
+
+@unconverted
 def override_gradients(rules: RuleMapping, *, strict: bool = False, within: Layers | None = None) -> Scope:
-    """Replace the gradients of built-in ops, as a context manager or a decorator.
+    """Replace the gradients of built-in ops, activations or layers, as a context manager or a decorator.
 
     The scope covers the forward ops that run or are built inside it, wherever the gradient is taken later.
 
@@ -208,15 +252,19 @@ def override_gradients(rules: RuleMapping, *, strict: bool = False, within: Laye
     [2.0, 2.0]
 
     Args:
-        rules: For each op type, TensorFlow code `rule(op, *dys)` that returns one gradient per input, the
-            name of a registered gradient or of a built-in op, or None for the op's own gradient. `op` is an
-            `OverriddenOp`.
+        rules: A dict. Each key is an op type, as in `tf.raw_ops`; the activation `"gelu"`, `"silu"` or
+            `"hard_silu"`; or a Keras layer class. Each value is TensorFlow code `rule(op, *dys)` that returns
+            one gradient per input, the name of a registered gradient or of a built-in op, or None for the
+            op's own gradient. `op` is an `OverriddenOp`.
         strict: Raise `ContractError` on leaving the scope if a key's rule could run nowhere.
-        within: A Keras layer, a layer's name, or a list of these. The rules then reach only the ops that
-            those layers and their sublayers run.
+        within: A Keras layer, a layer's name or class, or a list of these. The rules then reach only what
+            runs during the calls of those layers.
+
+    Returns:
+        The scope. It can be entered many times, nested, and from several threads.
 
     Raises:
-        ContractError: An op type or a gradient's name is unknown.
+        ContractError: A key or a gradient's name is unknown.
         UnsupportedError: A rule cannot be applied to an op that it matches.
     """
     return Scope(rules, strict=strict, within=within)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 from typing import Any, Callable, Iterator
 
@@ -16,8 +15,8 @@ from tfgrad2.overrides._tf import (
     op_tables,
     patches,
 )
-from tfgrad2.overrides._tf.activation import carry
-from tfgrad2.overrides._tf.state import Lifetime, Rules, Table
+from tfgrad2.overrides._tf.entering import carry
+from tfgrad2.overrides._tf.state import Lifetime, Notes, Rules, Table
 from tfgrad2.overrides.rules import Rule
 
 
@@ -32,8 +31,7 @@ def _first_problem(eager: bool) -> str | None:
     missing = patches.locate()
     if missing:
         return f"it lacks {', '.join(missing)}"
-    # In a context of its own, since it runs on this thread if Python can start no other.
-    return extras.in_isolation(lambda: contextvars.Context().run(_probe, eager))
+    return extras.in_isolation(lambda: _probe(eager), untried=None)
 
 
 def _probe(eager: bool) -> str | None:
@@ -60,7 +58,7 @@ def _negate(x: Any) -> Any:
 def _scoped(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     # Each trial would also show a rule that reaches an Identity of TensorFlow's own.
     table = Table(dict.fromkeys(["Neg", "Identity"], Rule(_sevenfold)))
-    return carry(Rules((table,), (), set(), {}, Lifetime()), function)
+    return carry(Rules((table,), (), Notes(), {}, Lifetime()), function)
 
 
 def _gradient(function: Callable[[Any], Any], x: Any) -> Any:

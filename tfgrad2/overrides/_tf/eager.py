@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from dataclasses import dataclass
 from typing import Any, Collection, Sequence
 
@@ -17,6 +18,9 @@ from tfgrad2.overrides._tf.state import Gradient, Override, Rules, current
 
 context = PrivateModule("eager.context", "context")
 ops = PrivateModule("framework.ops", "EagerTensor")
+
+#: For each running layer that has a rule, an object that wants to `meet` the inputs of every op.
+watchers: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("tfgrad2.watchers", default=())
 
 _ATTRIBUTE_TYPES: dict[str, Any] = {
     "bool": bool,
@@ -97,10 +101,20 @@ def after_op(
     """The entry in `callbacks()`, which serves ops on the eager fast path."""
     if graph is not None:  # The result replaces the op's outputs, which have to stay a list.
         return None if outputs is None else list(outputs)
+    if watchers.get() and inputs and outputs:
+        is_new = [watcher.meet(inputs, tf.compat.as_str(op_type)) for watcher in watchers.get()]
+        if any(is_new) and isinstance(op_type, str):  # A watcher's tape has missed the first record.
+            op = EagerOp(op_type, op_type, tuple(inputs), tuple(outputs), attrs or ())
+            record(op, _own_gradients)
     rules = current()
     if rules is not None and isinstance(op_type, str):  # The slow path, with bytes, records later.
         _ran(rules, op_type, op_name, inputs, outputs, attrs)
     return None
+
+
+def _own_gradients(op: EagerOp, *dys: Any) -> list[Any]:
+    gradients = op_tables.own_gradient(op, *dys)
+    return list(gradients) if isinstance(gradients, (list, tuple)) else [gradients]
 
 
 def _match(rules: Rules, op_type: str, inputs: Any, outputs: Any) -> Override | None:

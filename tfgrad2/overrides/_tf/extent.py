@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import types
-from typing import Any
+from typing import Any, Callable
 
 import tensorflow as tf
 
 from tfgrad2._base.frames import module_of
 from tfgrad2._tf.version import VERSION
-from tfgrad2.overrides._tf import matching
-from tfgrad2.overrides._tf.activation import carry
+from tfgrad2.overrides._tf import activations, matching
+from tfgrad2.overrides._tf.entering import carry
 from tfgrad2.overrides._tf.patches import HookedCall, hook
 from tfgrad2.overrides._tf.state import BACKWARD, TAPE, UNSEEN, Rules, using
 
@@ -88,10 +89,23 @@ def _custom_gradient(rules: Rules, call: HookedCall) -> Any:
         if name.startswith("tanh.") and rules.gradients.get("Tanh") is not None:
             # From 2.22, float64 tf.tanh hides its op behind a custom gradient, which would beat the rule.
             return function(*args)[0]
-        if name.partition(".")[0] == "swish" and _reaches_swish(rules):
-            return _plain_swish(*args, **kwargs)
-    with matching.behind_custom_gradient(repr(getattr(function, "__name__", function))):
+        if name.partition(".")[0] == "swish":
+            own = functools.partial(_with_own_gradient, call)
+            return _swish(rules, tf.custom_gradient(function), own, *args, **kwargs)
+    return _with_own_gradient(call)
+
+
+def _with_own_gradient(call: HookedCall) -> Any:
+    with matching.behind_custom_gradient(repr(getattr(call.args[0], "__name__", call.args[0]))):
         return call.proceed()
+
+
+def _swish(rules: Rules, stock: Any, as_it_is: Callable[[], Any], features: Any, *beta: Any) -> Any:
+    """Swish as one op if it has a key, else opened up for the rules of its ops, else `as_it_is()`."""
+    if "silu" in rules.gradients:
+        return activations.with_key(rules, "silu", lambda: dict(zip(["beta"], beta)), stock, features, *beta)
+    run = functools.partial(_plain_swish, features, *beta) if _reaches_swish(rules) else as_it_is
+    return activations.without_key(rules, "silu", run)
 
 
 if VERSION == (2, 0):
@@ -99,18 +113,23 @@ if VERSION == (2, 0):
     @hook("framework.function:_OverloadedFunction.__call__")
     def _call_defun(rules: Rules, call: HookedCall) -> Any:
         """On 2.0, swish is a `function.Defun`."""
-        if call.args[0]._func_name != "swish" or not any(map(rules.gradients.get, _SWISH_OPS)):
+        if call.args[0]._func_name != "swish":
             return call.proceed()
-        if _reaches_swish(rules):
-            return _plain_swish(*call.args[1:], **call.kwargs)
-        for op_type in filter(rules.gradients.get, _SWISH_OPS):
-            rules.note(op_type, True, matching.IN_CUSTOM_GRADIENT.format("'swish'"))
-        with using(None):  # The Defun itself fails under an eager tape.
-            return _plain_swish(*call.args[1:], **call.kwargs)
+
+        def as_it_is() -> Any:
+            ruled = list(filter(rules.gradients.get, _SWISH_OPS))
+            for op_type in ruled:
+                rules.note(op_type, True, matching.IN_CUSTOM_GRADIENT.format("'swish'"))
+            with using(None):  # The Defun itself fails under an eager tape.
+                return _plain_swish(*call.args[1:], **call.kwargs) if ruled else call.proceed()
+
+        return _swish(rules, _plain_swish, as_it_is, *call.args[1:], **call.kwargs)
 
 
 def _reaches_swish(rules: Rules) -> bool:
     """Whether to open swish up for a rule. TF1 did not, so a rule from `compat` only gets a warning."""
+    if any(not table.gradients for table in rules.tables):  # A listing shows the ops that a rule could reach.
+        return True
     return any(rule is not None and not rule.tolerant for rule in map(rules.gradients.get, _SWISH_OPS))
 
 

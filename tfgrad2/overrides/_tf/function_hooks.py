@@ -18,7 +18,7 @@ import tensorflow as tf
 from tfgrad2._tf import graph_state
 from tfgrad2.overrides._tf import eager, origin, stored
 from tfgrad2.overrides._tf.patches import HookedCall, PrivateModule, find, hook
-from tfgrad2.overrides._tf.state import BUILDING, Lifetime, Note, Override, Rules, using, warn
+from tfgrad2.overrides._tf.state import BUILDING, Lifetime, Notes, Override, Rules, using, warn
 
 def_function = PrivateModule("eager.def_function", "Function")
 wrap_function = PrivateModule("eager.wrap_function", "VariableHolder")
@@ -39,20 +39,21 @@ class _Twin:
 
     function: Any
     layer: str | None
-    notes: set[Note] = field(default_factory=set)
+    notes: Notes = field(default_factory=Notes)
     ruled: set[str] = field(default_factory=set)
     names_its_caller: bool = False
     is_random: bool = False
 
-    def learn(self, rules: Rules, notes: set[Note]) -> None:
+    def learn(self, rules: Rules, notes: Notes) -> None:
         """Take in the notes of a new trace, made under `rules`."""
         if not notes:
             return
-        relative = {note._replace(path=note.path[len(rules.path) :]) for note in notes}
+        relative = [note._replace(path=note.path[len(rules.path) :]) for note in notes]
         keys = {key for table in rules.tables for key, rule in table.gradients.items() if rule is not None}
         ruled = [note for note in relative if note.keyed and note.subject in keys]
-        with _lock:  # Other threads may be reading the sets.
-            self.notes, self.ruled = self.notes | relative, self.ruled | {note.subject for note in ruled}
+        with _lock:  # Other threads may be reading the old ones.
+            self.notes = Notes(dict.fromkeys([*self.notes, *relative]))
+            self.ruled = self.ruled | {note.subject for note in ruled}
         self.names_its_caller |= any(not note.path for note in ruled)
         self.is_random |= any(_RANDOM.match(note.subject) for note in notes)
 
@@ -64,7 +65,7 @@ class _Family:
     """
 
     def __init__(self, rules: Rules, snapshots: Snapshots) -> None:
-        self.rules = Rules(rules.tables, rules.path, set(), {}, Lifetime())
+        self.rules = Rules(rules.tables, rules.path, Notes(), {}, Lifetime())
         self.snapshots = snapshots
         self.fingerprint = _fingerprint(rules, snapshots)
         self.twins: dict[str | None, _Twin] = {}
@@ -142,7 +143,7 @@ def _op_types(rules: Rules) -> frozenset[str]:
 def _call_twin(rules: Rules, call: HookedCall, make: Make, traces: bool) -> Any:
     """Call a twin, which gets its overrides from `make`, or, if it `traces`, from the call."""
     function = call.args[0]
-    notes: set[Note] = set()
+    notes = Notes()
     families = vars(function).get("_tfgrad2_twins")
     if families is None:
         families = vars(function).setdefault("_tfgrad2_twins", _Families())
@@ -170,9 +171,9 @@ def _call_twin(rules: Rules, call: HookedCall, make: Make, traces: bool) -> Any:
     if origin.is_building_a_model():
         rules.note(BUILDING)
     elif rules.path:
-        rules.notes.update(note._replace(path=rules.path + note.path) for note in twin.notes)
+        rules.notes.extend(note._replace(path=rules.path + note.path) for note in twin.notes)
     else:
-        rules.notes.update(twin.notes)
+        rules.notes.extend(twin.notes)
     eager.refuse_forward_mode(result, twin.ruled)
     if is_new and twin.is_random:
         _warn_of_repeated_draws(function, families.made[_op_types(rules)] >= 3, len(twins) > 1)

@@ -13,13 +13,12 @@ import tensorflow as tf
 
 from tfgrad2._base.frames import LIBRARIES
 from tfgrad2._tf import patcher
-from tfgrad2.overrides._tf import op_tables, origin, patches
+from tfgrad2.overrides._tf import link, op_tables, origin, patches
 from tfgrad2.overrides._tf.patches import HookedCall
-from tfgrad2.overrides._tf.state import BUILDING, LAYER, LayerId, Path, Rules
+from tfgrad2.overrides._tf.state import BUILDING, LAYER, LayerId, Notes, Override, Path, Rules
 
-KERAS_2 = ("tensorflow.python.keras", "keras", "keras.src", "tf_keras", "tf_keras.src")
 _KERAS_3 = "keras.src.layers.layer"
-_unseen = [_KERAS_3, *(f"{package}.engine.base_layer" for package in KERAS_2)]
+_unseen = [_KERAS_3, *(f"{package}.engine.base_layer" for package in patches.KERAS_2)]
 _bases: list[type] = []
 
 
@@ -51,6 +50,10 @@ def is_keras_class(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in LIBRARIES and "keras" in cls.__module__
 
 
+def is_layer_class(value: object) -> bool:
+    return isinstance(value, type) and any(b.__name__ == "Layer" and is_keras_class(b) for b in value.__mro__)
+
+
 def base_names(value: object) -> set[str]:
     """The names of the Keras classes that `value` is an instance of, whichever Keras that is."""
     return {base.__name__ for base in type(value).__mro__ if is_keras_class(base)}
@@ -71,7 +74,7 @@ def _on_stack(methods: Collection[str]) -> Iterator[Any]:
 
 def _identify(layer: Any) -> LayerId:
     """TF1's RNN cells often skip `super().__init__()`, and so have no name."""
-    return LayerId(getattr(layer, "name", ""), id(layer))
+    return LayerId(getattr(layer, "name", ""), id(layer), type(layer))
 
 
 def running() -> Path:
@@ -102,9 +105,28 @@ def _call_layer(rules: Rules, call: HookedCall) -> Any:
             construction.add_call(layer, rules.path)
     if any(map(_is_symbolic, arguments)):
         rules.note(BUILDING)
-        return call.proceed_under(inner.noting_in(set()))
-    inner.note(BUILDING if origin.is_building_a_model() else LAYER)
-    return call.proceed_under(inner)
+        return call.proceed_under(inner.noting_in(Notes()))
+    is_building = origin.is_building_a_model()
+    inner.note(BUILDING if is_building else LAYER)
+    rule = None if is_building else _rule_for(layer, inner)
+    if rule is None:
+        return call.proceed_under(inner)
+    op = link.WholeOp(type(layer).__name__, inner.path[-1].name, layer)
+    return link.around_layer(rule.in_layer(inner.layer), op, call, lambda call: call.proceed_under(inner))
+
+
+def _rule_for(layer: Any, rules: Rules) -> Override | None:
+    """The rule for the nearest of the layer's classes. Every key that fits the layer has matched."""
+    keys = [
+        key
+        for table in rules.tables
+        for key in table.layer_keys
+        if isinstance(layer, key.kind) and table.covers(rules.path)
+    ]
+    for key in keys:
+        rules.note(key, True)
+    in_force = {key.kind: rules.gradients[key] for key in keys if key in rules.gradients}
+    return next((in_force[kind] for kind in type(layer).__mro__ if kind in in_force), None) if keys else None
 
 
 def _create_layer(rules: Rules, call: HookedCall) -> None:

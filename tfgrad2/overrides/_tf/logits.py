@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfgrad2._tf import patcher
-from tfgrad2.overrides._tf import layers, matching, op_tables
+from tfgrad2.overrides._tf import matching, op_tables, patches
 from tfgrad2.overrides._tf.state import using, warn
 
 OP_TYPES = ("Sigmoid", "Softmax")
@@ -28,7 +28,7 @@ _BACKENDS = (
     "keras.src.backend.tensorflow.ops.nn",
     "keras.src.backend.tensorflow.nn",
     "keras.src.legacy.backend",
-    *(f"{package}.backend" for package in layers.KERAS_2),
+    *(f"{package}.backend" for package in patches.KERAS_2),
 )
 BYPASSED = (
     "Keras's cross-entropy goes back to the logits, past that op. Give the loss tf.clip_by_value(p, 0, 1) "
@@ -49,6 +49,14 @@ def patch_losses() -> None:
                 patcher.Patch(backend, "_get_logits", _get_logits).apply()
             elif getattr(vars(backend).get("binary_crossentropy"), "__module__", None) == backend.__name__:
                 _patch_each_loss(backend)
+
+
+def carry_over(probabilities: Any, linked: Any, op_type: str | None) -> None:
+    """Let a loss find the logits behind a layer's output, and still go through the rule for that layer."""
+    if op_type is not None:
+        linked._keras_logits = probabilities._keras_logits
+        matching.mark(linked, matching.Source(op_type, False))
+        patch_losses()
 
 
 def _get_logits(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from tfgrad2.overrides._tf.state import (
     OWN_GRADIENT,
     RECTIFIER,
     TAPE,
-    Note,
+    Notes,
     Override,
     Rules,
     current,
@@ -77,7 +77,7 @@ def source_of(tensor: Any) -> Source | None:
     return _sources.get(id(tensor), (None,))[0]
 
 
-def _mark(tensor: Any, source: Source) -> None:
+def mark(tensor: Any, source: Source) -> None:
     key, forget = id(tensor), _sources.pop
     _sources[key] = source, weakref.ref(tensor, lambda _: forget(key, None))
 
@@ -104,7 +104,7 @@ def match(rules: Rules, op_type: str, inputs: Sequence[Any], outputs: Sequence[A
     if rule is None:
         return None
     for output in outputs:
-        _mark(output, Source(op_type, rule.tolerant))
+        mark(output, Source(op_type, rule.tolerant))
     return rule.in_layer(rules.layer)
 
 
@@ -134,7 +134,7 @@ def _follow(rules: Rules, op_type: str, inputs: Sequence[Any], output: Any) -> N
         if source is not None and carry_gradients([inputs[0].dtype]) and not carry_gradients([output.dtype]):
             rules.note(source.op_type, True, _CAST)
     elif source is not None and source.op_type == "Softmax":
-        _mark(output, source)  # tf.nn.softmax moves its axis to the end and back.
+        mark(output, source)  # tf.nn.softmax moves its axis to the end and back.
 
 
 def _is_rectifier(rules: Rules, inputs: Sequence[Any], output: Any) -> bool:
@@ -153,13 +153,13 @@ def _is_rectifier(rules: Rules, inputs: Sequence[Any], output: Any) -> bool:
 def behind_custom_gradient(label: str) -> Iterator[None]:
     """A context for the forward pass of a function whose custom gradient hides the ops inside it."""
     rules = current()
-    notes: set[Note] = set()
+    notes = Notes()
     with using(rules and rules.noting_in(notes)):
         yield
     if rules is None:
         return
     if any(note.subject in (TAPE, BACKWARD) for note in notes):  # The function differentiates them itself.
-        rules.notes.update(notes)
+        rules.notes.extend(notes)
         return
     rules.note(OWN_GRADIENT)
     for note in notes:

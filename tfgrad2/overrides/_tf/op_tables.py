@@ -36,6 +36,10 @@ def is_op_type(key: object) -> bool:
     return (key[:1].isupper() and hasattr(tf.raw_ops, key)) or op_def(key) is not None
 
 
+def has_inputs(op_type: str) -> bool:
+    return bool(op_def(op_type).input_arg)
+
+
 def op_types() -> list[str]:
     return [name for name in dir(tf.raw_ops) if name[0].isupper()]
 
@@ -64,6 +68,8 @@ def _no_gradient(op: Any, *dys: Any) -> list[None]:
 
 def own_gradient(op: Any, *dys: Any) -> Any:
     """What TensorFlow computes for `op` when nothing is overridden."""
+    if hasattr(type(op), "own_gradient"):  # An activation or a layer.
+        return op.own_gradient(*dys)
     gradient = find_gradient(op.type)
     if gradient is None:
         raise UnsupportedError(
@@ -81,6 +87,11 @@ def stock_overrides() -> dict[str, str]:
 def eager_is_enabled() -> bool:
     """Whether this code runs eagerly, or is traced for a caller that does."""
     return ops.executing_eagerly_outside_functions()
+
+
+def set_message(error: Any, message: str) -> None:
+    """Change what a `tf.errors.OpError` says."""
+    error._message = message
 
 
 def is_refusal_of_tf_gradients(error: BaseException) -> bool:

@@ -14,6 +14,8 @@ from tfgrad2._tf import extras, patcher
 from tfgrad2.errors import UnsupportedError
 from tfgrad2.overrides._tf.state import Rules, current, using
 
+KERAS_2 = ("tensorflow.python.keras", "keras", "keras.src", "tf_keras", "tf_keras.src")
+
 
 class HookedCall(NamedTuple):
     """An intercepted call of a TensorFlow or Keras function."""
@@ -46,7 +48,7 @@ class HookedCall(NamedTuple):
 Handler = Callable[[Rules, HookedCall], Any]
 
 
-def _intercept(original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
+def intercept(original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
     @functools.wraps(original)  # With TensorFlow's `__module__`, AutoGraph leaves the wrapper alone.
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         rules = current()
@@ -61,6 +63,8 @@ def _intercept(original: Callable[..., Any], handler: Handler) -> Callable[..., 
 
 #: The hooks of every scope.
 COMMON = patcher.PatchSet()
+#: Those of the scopes that look for activations, and of those with a key that is a layer class.
+FOR_ACTIVATIONS, FOR_LAYERS = patcher.PatchSet(), patcher.PatchSet()
 _declared: list[tuple[tuple[str, ...], Handler, bool]] = []
 _needed: list[str] = []
 
@@ -112,7 +116,7 @@ def hook(*paths: str, required: bool = True) -> Callable[[Handler], Handler]:
 
 def add(owner: Any, name: str, handler: Handler) -> None:
     """Hook an attribute of a class or module that is at hand."""
-    COMMON.add(patcher.Patch(owner, name, functools.partial(_intercept, handler=handler)))
+    COMMON.add(patcher.Patch(owner, name, functools.partial(intercept, handler=handler)))
 
 
 def locate() -> list[str]:

@@ -9,8 +9,7 @@ import asyncio
 import sys
 import threading
 import warnings
-from dataclasses import dataclass
-from typing import Any, Callable, Hashable, Iterable, Mapping, NamedTuple, Tuple
+from typing import Any, Callable, Dict, Hashable, Iterable, Mapping, NamedTuple, Tuple
 
 from typing_extensions import Protocol
 
@@ -31,7 +30,40 @@ TAPE = "<a tape was opened>"
 UNSEEN = "<ops will only show when the graph runs>"
 STORED_GRADIENTS = "<a backward pass was imported>"
 RECTIFIER = "<a rectifier that is made of other ops ran>"
+STORED = "<a concrete function, a loaded one or a GraphDef ran>"
 UNCLEAR_NAME = "<a stored name scope may be a layer's second call>"
+
+#: The keys of the activations that are several ops, by each of their names.
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "silu": "silu",
+    "swish": "silu",
+    "hard_silu": "hard_silu",
+    "hard_swish": "hard_silu",
+}
+
+
+class LayerKey(str):
+    """The key of a layer class. As a string it is what messages call it, and never an op type."""
+
+    kind: type
+
+    def __new__(cls, kind: type) -> LayerKey:
+        key = super().__new__(cls, f"the layer class {kind.__name__}")
+        key.kind = kind
+        return key
+
+    def __reduce__(self) -> Any:
+        return LayerKey, (self.kind,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LayerKey) and other.kind is self.kind
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.kind)
 
 
 class Override(Protocol):
@@ -61,6 +93,7 @@ class LayerId(NamedTuple):
 
     name: str
     address: int | None
+    kind: type | None = None
 
 
 #: The layers that are running, outermost first.
@@ -74,7 +107,8 @@ class Note(NamedTuple):
         path: Where it happened.
         subject: The op type, or one of the events above.
         keyed: Whether a scope had a key for it there.
-        obstacle: Why its rule cannot run, and what to do about it.
+        obstacle: Why its rule cannot run, and what to do about it. For an activation that has no key, the op
+            types inside it that got a rule.
         discrete: Whether it only handles bool and integer tensors, so that nobody expects a gradient.
     """
 
@@ -85,36 +119,58 @@ class Note(NamedTuple):
     discrete: bool = False
 
 
+class Notes(Dict[Note, None]):
+    """A set of notes that keeps their order."""
+
+    def add(self, note: Note) -> None:
+        self[note] = None
+
+    def extend(self, notes: Iterable[Note]) -> None:
+        self.update(dict.fromkeys(notes))
+
+
 class Within:
-    """The layers, and the names of layers, to which a scope is confined."""
+    """The layers, layer classes and names of layers to which a scope is confined."""
 
     def __init__(self, members: Iterable[Any]) -> None:
         self.members = tuple(members)
         self._names = frozenset(member for member in self.members if isinstance(member, str))
-        self.stored_names = frozenset(getattr(member, "name", member) for member in self.members)
-        layers = [LayerId(member.name, id(member)) for member in self.members if not isinstance(member, str)]
-        self._ids = frozenset([*layers, *(LayerId(name, None) for name in self.stored_names)])
-        self.key = self._names, self._ids
+        self._classes = tuple(member for member in self.members if isinstance(member, type))
+        layers = [member for member in self.members if not isinstance(member, (str, type))]
+        self.stored_names = self._names.union(layer.name for layer in layers)
+        ids = [LayerId(layer.name, id(layer), type(layer)) for layer in layers]
+        self._ids = frozenset([*ids, *(LayerId(name, None) for name in self.stored_names)])
+        self.key = self._names, self._ids, self._classes
 
     def covers(self, path: Path) -> bool:
         if not self._ids.isdisjoint(path):
             return True
+        if self._classes and any(layer.kind and issubclass(layer.kind, self._classes) for layer in path):
+            return True
         return bool(self._names) and not self._names.isdisjoint([layer.name for layer in path])
 
 
-@dataclass(frozen=True, eq=False)
 class Table:
     """The rules of one open scope.
 
     Attributes:
-        gradients: By op type. None asks for the op's own gradient.
+        gradients: By op type, activation or `LayerKey`. None asks for the op's own gradient.
         within: None if they apply everywhere.
         construction: A `layers.Construction`, if Keras models that are built in the scope keep its rules.
+        sees_activations: Whether the scope needs to know when an activation of several ops runs.
+        layer_keys: The keys that are layer classes.
     """
 
-    gradients: Mapping[str, Override | None]
-    within: Within | None = None
-    construction: Any = None
+    def __init__(
+        self,
+        gradients: Mapping[str, Override | None],
+        within: Within | None = None,
+        construction: Any = None,
+        sees_activations: bool = False,
+    ) -> None:
+        self.gradients, self.within, self.construction = gradients, within, construction
+        self.sees_activations = sees_activations or not ACTIVATIONS.keys().isdisjoint(gradients)
+        self.layer_keys = [key for key in gradients if isinstance(key, LayerKey)]
 
     def covers(self, path: Path) -> bool:
         return self.within is None or self.within.covers(path)
@@ -155,7 +211,7 @@ class Rules:
         self,
         tables: tuple[Table, ...],
         path: Path,
-        notes: set[Note],
+        notes: Notes,
         stock: Mapping[str, str],
         lifetime: Lifetime,
     ) -> None:
@@ -163,7 +219,19 @@ class Rules:
         self.gradients: dict[str, Override | None] = {}
         for table in tables:
             if table.covers(path):
+                if table.layer_keys:
+                    self._drop_subclasses(tuple(key.kind for key in table.layer_keys))
                 self.gradients.update(table.gradients)
+
+    def _drop_subclasses(self, classes: tuple[type, ...]) -> None:
+        """An inner scope's key for a class also beats an outer scope's for one of its subclasses."""
+        for key in list(self.gradients):
+            if isinstance(key, LayerKey) and issubclass(key.kind, classes):
+                del self.gradients[key]
+
+    @property
+    def sees_activations(self) -> bool:
+        return any(table.sees_activations for table in self.tables)
 
     @property
     def layer(self) -> str | None:
@@ -172,13 +240,13 @@ class Rules:
     def entering(self, *layers: LayerId) -> Rules:
         return Rules(self.tables, self.path + layers, self.notes, self.stock, self.lifetime)
 
-    def noting_in(self, notes: set[Note]) -> Rules:
+    def noting_in(self, notes: Notes) -> Rules:
         return Rules(self.tables, self.path, notes, self.stock, self.lifetime)
 
     def note(
         self, subject: str, keyed: bool = False, obstacle: str | None = None, discrete: bool = False
     ) -> None:
-        self.notes.add(Note(self.path, subject, keyed, obstacle, discrete))
+        self.notes[Note(self.path, subject, keyed, obstacle, discrete)] = None
 
     def key(self, identify: Callable[[Override], object] = lambda rule: rule) -> Hashable:
         """Equal for rules that give the same gradients, here and in any layer that is called from here."""
@@ -188,8 +256,13 @@ class Rules:
 
         waiting = [not table.covers(self.path) for table in self.tables]
         rest = zip(self.tables, waiting) if any(waiting) else ()
-        return frozen(self.gradients), tuple(
-            (frozen(table.gradients), waits and table.within and table.within.key) for table, waits in rest
+        return (
+            frozen(self.gradients),
+            self.sees_activations,
+            tuple(
+                (frozen(table.gradients), waits and table.within and table.within.key)
+                for table, waits in rest
+            ),
         )
 
 

@@ -16,6 +16,7 @@ from tfgrad2.overrides._tf.patches import PrivateModule
 from tfgrad2.overrides._tf.state import (
     LAYER,
     RECTIFIER,
+    STORED,
     STORED_GRADIENTS,
     UNCLEAR_NAME,
     LayerId,
@@ -189,6 +190,7 @@ class _Library:
     ) -> set[str]:
         """Tag the nodes of a function, or of a graph, and return the op types that matched."""
         where = "the imported GraphDef" if function is None else repr(function)
+        outer.note(STORED)
         by_name = {node.name: node for node in node_defs}
         used = {origin.source(name) for node in node_defs for name in node.input}.union(returned)
         hidden = nodes.behind_custom_gradients(by_name)

@@ -26,8 +26,12 @@ pfor = patches.PrivateModule("ops.parallel_for.pfor", "_fallback_converter", "_p
 
 # A process without tfgrad2 quotes this name when it fails to differentiate a saved node.
 _DISPATCHER = "tfgrad2.override_gradients (its rules are not saved: call the function inside the scope)"
+#: The name of the `IdentityN` op that carries the rule for an activation or a layer.
+LINK = "tfgrad2_rule"
 _GRADIENT = "_gradient_op_type"
 _TOKEN = "_tfgrad2_rule"
+_CALL_IN_SCOPE = "Call the loaded function inside the same scope."
+_REBUILD = "A rule for an activation or a layer needs the Python code: save the model without the scope."
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +118,7 @@ def gradient_of(op: Any) -> Gradient | None:
             return None
         raise UnsupportedError(
             f"The {op.type} op {op.name!r} was built under override_gradients and then saved, and rules "
-            "are not saved. Call the loaded function inside the same scope."
+            f"are not saved. {_REBUILD if LINK in op.name else _CALL_IN_SCOPE}"
         )
     return binding.gradient if binding.only is None or binding.only is op else None
 

@@ -17,7 +17,7 @@ from tfgrad2.overrides._tf.state import Lifetime, Rules, current, current_task
 _listeners: dict[object, list[Any]] = {}
 
 
-class Activation(Lifetime):
+class Entry(Lifetime):
     """One use of a scope. `leave` is safe to repeat, and undoes an `enter` that was interrupted."""
 
     guard: Any = None
@@ -33,6 +33,10 @@ class Activation(Lifetime):
         rules, callbacks = self.rules_inside(self.outer), eager.callbacks()
         with patcher.lock:
             patches.COMMON.acquire(self)
+            if rules.sees_activations:
+                patches.FOR_ACTIVATIONS.acquire(self)
+            if any(table.layer_keys for table in rules.tables):
+                patches.FOR_LAYERS.acquire(self)
             _listeners[self] = callbacks
             if eager.after_op not in callbacks:
                 callbacks.append(eager.after_op)
@@ -50,9 +54,10 @@ class Activation(Lifetime):
             if eager.after_op in callbacks and not is_shared:
                 callbacks.remove(eager.after_op)
             _listeners.pop(self, None)
-            patches.COMMON.release(self)
+            for hooks in patches.FOR_LAYERS, patches.FOR_ACTIVATIONS, patches.COMMON:
+                hooks.release(self)
 
-    def leave_with_inner(self) -> list[Activation]:
+    def leave_with_inner(self) -> list[Entry]:
         """Leave the scopes that are open inside this one, then this one. Return them, outermost first."""
         chain: list[Any] = []
         rules = current()
@@ -60,12 +65,12 @@ class Activation(Lifetime):
             chain.append(rules.lifetime)
             rules = rules.lifetime.outer
         chain = [self] if rules is None else [*chain, self]
-        for activation in chain:
-            activation.leave()
+        for entry in chain:
+            entry.leave()
         return chain[::-1]
 
 
-class _Carried(Activation):
+class _Carried(Entry):
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
 
@@ -83,30 +88,30 @@ def carry(rules: Rules, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Steps:
-    """Runs code under an activation a step at a time. Scopes that the code holds open pause along with it."""
+    """Runs code under an entry a step at a time. Scopes that the code holds open pause along with it."""
 
-    def __init__(self, activation: Activation | None) -> None:
-        self.activation = activation
-        self._paused = [activation]
+    def __init__(self, entry: Entry | None) -> None:
+        self.entry = entry
+        self._paused = [entry]
 
     def finish(self) -> None:
-        if self.activation is not None:
-            self.activation.finish()
+        if self.entry is not None:
+            self.entry.finish()
 
     def run(*args: Any, **kwargs: Any) -> Any:
         """`run(function, *args, **kwargs)`; the function may have keywords of any name."""
         self, function, *rest = args
-        if self.activation is None:
+        if self.entry is None:
             return function(*rest, **kwargs)
         try:
             try:
-                for activation in self._paused:
-                    activation.enter()
+                for entry in self._paused:
+                    entry.enter()
                 return function(*rest, **kwargs)
             finally:
-                self._paused = self.activation.leave_with_inner()
+                self._paused = self.entry.leave_with_inner()
         except KeyboardInterrupt:  # It may have hit the line above.
-            self.activation.leave_with_inner()
+            self.entry.leave_with_inner()
             raise
 
     def drive(self, iterator: Any) -> Generator[Any, Any, Any]:
@@ -129,7 +134,7 @@ class Steps:
 class _Entered(threading.local):
     def __init__(self) -> None:
         self.latest_exit: Callable[[], Any] = lambda: None
-        self.by_hand: list[tuple[Block, Activation | None]] = []
+        self.by_hand: list[tuple[Block, Entry | None]] = []
 
 
 _entered = _Entered()
@@ -139,7 +144,7 @@ class _Exit:
     """The `__exit__` of a `Block`: a new callable for each `with` statement, which alone holds it.
 
     Ctrl-C can strike after `__enter__` has done its work, or before the first line of `__exit__`, where no
-    `try` can catch it. The statement drops its callable even then, and that ends the activation.
+    `try` can catch it. The statement drops its callable even then, and that ends the entry.
     """
 
     def __get__(self, block: Block | None, owner: Any = None) -> Callable[..., None]:
@@ -151,27 +156,27 @@ class _Exit:
 
 
 class Block:
-    """A context manager for activations. It may be entered many times, nested, and from several threads."""
+    """A context manager for entries. It may be entered many times, nested, and from several threads."""
 
-    def _activation(self) -> Activation | None:
-        """A new activation, or None if there is nothing to put in force."""
+    def _entry(self) -> Entry | None:
+        """A new entry, or None if there is nothing to put in force."""
         raise NotImplementedError
 
     def __enter__(self) -> None:
         bound = _entered.latest_exit()
-        activation = self._activation()
+        entry = self._entry()
         if bound is not None and bound.args[0] is self and not bound.args[1]:
-            bound.args[1].append(activation)
-            if activation is not None:
-                activation.guard = weakref.ref(bound, lambda _: activation.leave())
+            bound.args[1].append(entry)
+            if entry is not None:
+                entry.guard = weakref.ref(bound, lambda _: entry.leave())
         else:
-            _entered.by_hand.append((self, activation))
+            _entered.by_hand.append((self, entry))
         del bound  # A traceback would keep it alive.
-        if activation is not None:
+        if entry is not None:
             try:
-                activation.enter()
+                entry.enter()
             except BaseException:
-                activation.leave()
+                entry.leave()
                 raise
 
     if TYPE_CHECKING:
@@ -182,28 +187,28 @@ class Block:
         __exit__ = _Exit()
 
 
-def _exit(block: Block, slot: list[Activation | None], kind: Any = None, *rest: object) -> None:
-    activation = slot[0] if slot else _entered_by_hand(block)
-    if activation is None:
+def _exit(block: Block, slot: list[Entry | None], kind: Any = None, *rest: object) -> None:
+    entry = slot[0] if slot else _entered_by_hand(block)
+    if entry is None:
         return
-    in_order = activation.holds_here()
-    in_order &= len(activation.leave_with_inner()) == 1
-    activation.guard = None
+    in_order = entry.holds_here()
+    in_order &= len(entry.leave_with_inner()) == 1
+    entry.guard = None
     if kind is None and not in_order:
         raise ContractError(
             "Scopes of override_gradients closed out of order, or in another thread or task. To use one in "
             "a generator, decorate the generator with it."
         )
     if kind is None:
-        activation.finish()
+        entry.finish()
 
 
-def _entered_by_hand(block: Block) -> Activation | None:
-    """Take the latest activation that no `with` statement holds, such as that of an `ExitStack`."""
+def _entered_by_hand(block: Block) -> Entry | None:
+    """Take the latest entry that no `with` statement holds, such as that of an `ExitStack`."""
 
     def entries(task: Any) -> Iterator[int]:
-        for index, (entered, activation) in enumerate(_entered.by_hand):
-            if entered is block and (task is None or activation is None or activation.task is task):
+        for index, (entered, entry) in enumerate(_entered.by_hand):
+            if entered is block and (task is None or entry is None or entry.task is task):
                 yield index
 
     index = max(entries(current_task()), default=max(entries(None), default=None))
