@@ -43,8 +43,8 @@ def after_a_scope():
     print(f"opening and closing a scope: {1e6 * (seconds['scope'] - seconds['op']):.0f} microseconds")
 
 
-def resnet50():
-    model = tf.keras.applications.ResNet50(weights=None)
+def gradient_under(label, model, scopes):
+    """The time of a gradient for one image under each scope, as a ratio to that under none."""
     image = tf.random.uniform((1, 224, 224, 3))
 
     def saliency(image):
@@ -60,23 +60,37 @@ def resnet50():
 
         return call
 
+    scopes = {"no scope": contextlib.nullcontext, **scopes}
+    for mode, function in ("eager", saliency), ("tf.function", tf.function(saliency)):
+        seconds = compare({name: timed(function, scope) for name, scope in scopes.items()})
+        plain = seconds.pop("no scope")
+        print(f"{label} gradient, {mode}: {1e3 * plain:.0f} ms")
+        for name, value in seconds.items():
+            print(f"  {value / plain:.2f}x under {name}")
+
+
+def efficientnet():
+    def rule(op, dy):
+        return op.default_gradient(tf.nn.relu(dy))
+
+    scopes = {'a rule for "silu"': lambda: tfgrad2.override_gradients({"silu": rule}, strict=True)}
+    gradient_under("EfficientNetB0", tf.keras.applications.EfficientNetB0(weights=None), scopes)
+
+
+def resnet50():
+    model = tf.keras.applications.ResNet50(weights=None)
     last_stage = [layer for layer in model.layers if layer.name.startswith(("conv5", "res5", "activation_4"))]
     scopes = {
-        "no scope": contextlib.nullcontext,
         "guided_backprop()": tfgrad2.guided_backprop,
         "guided_backprop(within=model)": lambda: tfgrad2.guided_backprop(within=model),
         f"guided_backprop(within={len(last_stage)} layers)": lambda: tfgrad2.guided_backprop(
             within=last_stage
         ),
     }
-    for label, function in ("eager", saliency), ("tf.function", tf.function(saliency)):
-        seconds = compare({name: timed(function, scope) for name, scope in scopes.items()})
-        plain = seconds.pop("no scope")
-        print(f"ResNet50 gradient, {label}: {1e3 * plain:.0f} ms")
-        for name, value in seconds.items():
-            print(f"  {value / plain:.2f}x under {name}")
+    gradient_under("ResNet50", model, scopes)
 
 
 if __name__ == "__main__":
     after_a_scope()
     resnet50()
+    efficientnet()

@@ -1,6 +1,7 @@
 """DeepLIFT and layer-wise relevance propagation (LRP), as rules on an unmodified Keras model.
 
 Writes attribution.png. Each row holds an image, then for the ring and for the cross: DeepLIFT, and LRP.
+Then runs DeepLIFT on EfficientNetB0, and on a model for which its rules do not suffice.
 """
 
 import numpy as np
@@ -36,7 +37,7 @@ model = tf.keras.Sequential(
         tf.keras.Input((SIZE, SIZE, 1)),
         convolution("edges", 8, 1, "relu"),
         convolution("parts", 16, 2, "relu"),
-        convolution("shapes", 24, 2, getattr(tf.keras.activations, "swish", lambda x: x * tf.sigmoid(x))),
+        convolution("shapes", 24, 2, tf.compat.v2.nn.swish),
         tf.keras.layers.GlobalAveragePooling2D(),
         tf.keras.layers.Dense(2, use_bias=False, kernel_initializer="zeros"),
     ]
@@ -68,15 +69,50 @@ def rescale(op, dy):
 
 
 def shared_product(op, dy):
+    """Each factor of a Multiply layer gets the other's mean. A gate may have been broadcast."""
+
+    def share(factor, other):
+        axes = [axis for axis, size in enumerate(factor.shape) if size == 1]
+        return tf.reduce_sum(dy * (other + swapped(other)) / 2, axes, keepdims=True)
+
     a, b = op.inputs
-    return dy * (b + swapped(b)) / 2, dy * (a + swapped(a)) / 2
+    return share(a, b), share(b, a)
 
 
-def deep_lift(images, references, label):
-    rules = {"Relu": rescale, "Sigmoid": rescale, "Mul": shared_product}  # swish is x * sigmoid(x).
-    with tfgrad2.override_gradients(rules, strict=True):
-        multipliers = gradient(model, np.concatenate([images, references]), label)
-    return multipliers[: len(images)] * (images - references)
+# Linear layers need no rule. Each activation is one op to its rule, whichever ops this release makes it of.
+RULES = dict.fromkeys(["Relu", "Relu6", "Sigmoid", "Tanh", "gelu", "silu", "hard_silu"], rescale)
+RULES[tf.keras.layers.Multiply] = shared_product
+
+
+def deep_lift(model, images, references, label):
+    """Maps that sum to the change in the score. If they do not, this says at which layers they went wrong."""
+    both = np.concatenate([images, references])
+    with tfgrad2.override_gradients(RULES):
+        maps = gradient(model, both, label)[: len(images)] * (images - references)
+    change = (model(images) - model(references)).numpy()[:, label]
+    if not np.allclose(maps.sum(axis=(1, 2, 3)), change, rtol=1e-2, atol=1e-3):
+        print(f"DeepLIFT does not add up: {', '.join(leaking_layers(model, both, label))} would need a rule.")
+    return maps
+
+
+def leaking_layers(model, both, label):
+    """The layers that pass on more or less of the change in the score than they receive."""
+    found = []
+
+    def carried(gradients, tensors):
+        pairs = zip(tf.nest.flatten(gradients), tensors)
+        return sum(tf.reduce_sum(tf.split(g * (t - swapped(t)), 2)[0]) for g, t in pairs if g is not None)
+
+    def audit(op, *dys):
+        rule = RULES.get(type(op.instance))
+        dxs = rule(op, *dys) if rule else op.default_gradient(*dys)
+        if not np.isclose(carried(dxs, op.inputs), carried(dys, op.outputs), rtol=1e-2, atol=1e-4):
+            found.append(f"{op.name} ({op.type})")
+        return dxs
+
+    with tfgrad2.override_gradients({**RULES, **{type(layer): audit for layer in model.layers}}):
+        gradient(model, both, label)
+    return found[::-1]
 
 
 # LRP. A tensor's relevance is its value times its gradient; the plain gradient is then the rule LRP-0.
@@ -94,7 +130,7 @@ def lrp_gamma(op, dy):
 
 
 lower = tfgrad2.override_gradients({"Conv2D": lrp_gamma}, within=list(GAMMA), strict=True)
-gate = tfgrad2.override_gradients({"Sigmoid": lambda op, dy: 0 * dy}, within="shapes", strict=True)
+gate = tfgrad2.override_gradients({"silu": lambda op, dy: dy * tf.sigmoid(op.inputs[0])}, strict=True)
 lrp_model = tfgrad2.keras.with_overrides(tfgrad2.keras.with_overrides(model, lower), gate)
 
 
@@ -110,7 +146,7 @@ grey, black = np.full_like(images, 0.1), np.zeros_like(images)
 picture = [np.concatenate(np.pad(255 * images.repeat(3, 3), [(0, 0), (1, 1), (1, 1), (0, 0)], "constant"))]
 for label, shape in enumerate(["ring", "cross"]):
     for method, reference, maps in [
-        ("DeepLIFT", grey, deep_lift(images, grey, label)),
+        ("DeepLIFT", grey, deep_lift(model, images, grey, label)),
         ("LRP", black, images * gradient(lrp_model, images, label)),
     ]:
         total, change = maps.sum(axis=(1, 2, 3)), (model(images) - model(reference)).numpy()[:, label]
@@ -120,3 +156,25 @@ for label, shape in enumerate(["ring", "cross"]):
 
 pixels = np.concatenate(picture, axis=1).repeat(4, axis=0).repeat(4, axis=1).astype(np.uint8)
 tf.io.write_file("attribution.png", tf.image.encode_png(pixels))
+
+# Max pooling, softmax, layer normalisation and attention are not linear, and have no rule here.
+pooled = tf.keras.Sequential(
+    [tf.keras.Input((SIZE, SIZE, 1)), tf.keras.layers.MaxPool2D(name="pool"), model.layers[0]]
+)
+pooled.add(tf.keras.layers.GlobalAveragePooling2D())
+assert leaking_layers(pooled, np.concatenate([images, images[:, ::-1] / 2]), 0) == ["pool (MaxPooling2D)"]
+deep_lift(pooled, images, images[:, ::-1] / 2, 0)
+
+if hasattr(tf.keras.applications, "EfficientNetB0"):  # From TensorFlow 2.3. For real use, load its weights.
+    network = tf.keras.applications.EfficientNetB0(
+        weights=None, input_shape=(SIZE, SIZE, 3), classes=2, classifier_activation=None
+    )
+    photos = 255 * rng.rand(64, SIZE, SIZE, 3).astype(np.float32)
+    for layer in network.layers:  # Random weights give no signal until the statistics fit them.
+        if isinstance(layer, tf.keras.layers.BatchNormalization):
+            layer.momentum = 0.0
+    network(photos, training=True)
+    total = deep_lift(network, photos[:1], photos[1:2], 0).sum()
+    change = (network(photos[:1]) - network(photos[1:2])).numpy()[0, 0]
+    print(f"DeepLIFT, EfficientNetB0: the map sums to {total:.3f}; the score changes by {change:.3f}")
+    assert np.isclose(total, change, rtol=1e-2, atol=1e-3)
