@@ -187,7 +187,7 @@ def test_function_keeps_its_signature_keywords_and_variables():
 def test_function_can_still_be_copied():
     function = traced(relu)
     assert gradient(under(RELU, function)) == TRIPLED
-    assert not copy.deepcopy(function._tfgrad2_twins)
+    assert not copy.deepcopy(function._tfgrad2_copies)
 
 
 def test_loaded_variables_and_structures(tmp_path):

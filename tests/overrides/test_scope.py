@@ -229,7 +229,7 @@ def test_fresh_rules_are_freed_and_register_nothing(kind):
     }[kind]
     gradient(under(RELU, traced(relu)))
     registered, rules = set(op_tables.gradient_names()), weakref.WeakSet()
-    for _ in range(3 * function_hooks.KEPT_TWINS):
+    for _ in range(3 * function_hooks.KEPT_TRACES):
 
         def rule(op, dy):
             return triple(op, dy)
@@ -238,7 +238,7 @@ def test_fresh_rules_are_freed_and_register_nothing(kind):
         assert gradient(under({"Relu": rule}, function)) == TRIPLED
     for _ in range(3):  # A graph's finaliser releases the functions that it calls.
         gc.collect()
-    assert len(rules) <= (1 if kind == "eager" else function_hooks.KEPT_TWINS)
+    assert len(rules) <= (1 if kind == "eager" else function_hooks.KEPT_TRACES)
     assert set(op_tables.gradient_names()) <= registered
 
 

@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import difflib
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
 from typing_extensions import Protocol
 
-from tfgrad2._base import observers
-from tfgrad2._tf import vectorize
-from tfgrad2._tf.tensors import is_differentiable
+from tfgrad2._base import observers, structure
+from tfgrad2._op import transpose
+from tfgrad2._tf import graph_state, purpose, tape, vectorize
+from tfgrad2._tf.tensors import dense, is_differentiable, is_eager
 from tfgrad2.errors import ContractError, UnsupportedError
-from tfgrad2.overrides import forward_mode
 from tfgrad2.overrides._tf import op_tables
 from tfgrad2.overrides._tf.eager import may_depend_on
 from tfgrad2.overrides._tf.state import Gradient, using, warn
 from tfgrad2.overrides.overridden_op import OverriddenOp, as_list
 from tfgrad2.overrides.snapshot import Snapshot
+from tfgrad2.routes import refusal
 
 _MOST_DIMENSIONS = 32
 
@@ -88,8 +89,8 @@ class Rule:
 
     def __call__(self, op: Any, *dys: Any) -> list[Any]:
         with using(None):
-            if forward_mode.will_transpose(op):
-                return forward_mode.checked(self._run, op, dys)
+            if _will_transpose(op):
+                return _checked_for_forward_mode(self._run, op, dys)
             if observers.of_rules is not None:
                 return observers.of_rules(self, op, dys, lambda: self._run(op, *dys))
             return self._run(op, *dys)
@@ -296,3 +297,37 @@ def _cotangent(dy: Any, y: Any) -> Any:
     if not is_differentiable(y):
         return None
     return tf.zeros_like(y) if dy is None else tf.convert_to_tensor(dy)
+
+
+def _will_transpose(op: Any) -> bool:
+    """Whether this is the backward pass of a function, built for an accumulator.
+
+    A scope refuses the accumulators that it sees. One around a function that holds the scope comes later.
+    """
+    if tf.executing_eagerly() or not op.outputs or is_eager(op.outputs[0]):
+        return False
+    return (
+        op.outputs[0].graph is not graph_state.current() and purpose.of_function() is purpose.Purpose.FORWARD
+    )
+
+
+def _checked_for_forward_mode(rule: Callable[..., list[Any]], op: Any, dys: Sequence[Any]) -> list[Any]:
+    """A rule's gradients, whose transpose is an error unless they are linear in `dy`."""
+    is_float = list(map(is_differentiable, op.outputs))
+    like = structure.partition(op.outputs, is_float)[0]
+    seeds = list(map(dense, structure.partition(dys, is_float)[0], like))
+
+    def gradients(seeds: list[Any]) -> list[Any]:
+        return rule(op, *structure.combine(is_float, seeds))
+
+    def present(seeds: list[Any]) -> list[Any]:
+        return [tf.zeros([]), *(gradient for gradient in gradients(seeds) if gradient is not None)]
+
+    with tape.beside_forward_mode():  # So that the rule may open a tape.
+        alarm = [tf.stop_gradient(transpose.of(present, like, None)[1])]
+        problem = UnsupportedError(
+            f"The rule for {op.type} is not linear and differentiable in dy, so forward mode cannot use it. "
+            "Replace the op with tfgrad2.with_gradient(..., jvp=...)."
+        )
+        zeros = refusal.zeros_or_error(problem, like, alarm, graph_state.in_xla())
+        return gradients([seed * (1 + tf.stop_gradient(zero)) for seed, zero in zip(seeds, zeros)])

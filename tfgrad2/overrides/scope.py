@@ -14,9 +14,8 @@ from tfgrad2._tf.autograph import unconverted
 from tfgrad2.errors import ContractError, UnsupportedError
 from tfgrad2.overrides import self_check
 from tfgrad2.overrides._tf import activations, eager, layers, link, op_tables, origin, state
-from tfgrad2.overrides._tf.entering import Block, Entry
+from tfgrad2.overrides._tf.entering import Block, Entry, decorated
 from tfgrad2.overrides._tf.state import ACTIVATIONS, LayerId, LayerKey, Notes, Rules, Table, Within
-from tfgrad2.overrides.decorator import decorated
 from tfgrad2.overrides.report import Policy, report
 from tfgrad2.overrides.rules import Rule, RuleFunction, suggest
 

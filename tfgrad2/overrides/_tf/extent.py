@@ -1,4 +1,4 @@
-"""Suspend rules in backward passes, and carry them into replicas, callbacks and custom gradients."""
+"""Suspend rules in backward passes, and carry them into replica threads, callbacks and custom gradients."""
 
 from __future__ import annotations
 

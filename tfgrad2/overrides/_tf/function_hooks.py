@@ -1,6 +1,6 @@
 """Override ops in traced functions, and leave the traces that outlive the scope untouched.
 
-A call in a scope goes to a twin of the function: a copy that is traced or tagged for one set of rules.
+A call in a scope goes to a copy of the function, which is traced or tagged for one set of rules.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def_function = PrivateModule("eager.def_function", "Function")
 wrap_function = PrivateModule("eager.wrap_function", "VariableHolder")
 loading = PrivateModule("saved_model.function_deserialization", "RestoredFunction")
 
-KEPT_TWINS = 8
+KEPT_TRACES = 8
 _KEPT_LAYERS = 256
 _RANDOM = re.compile(r"Random|Multinomial|(Parameterized)?TruncatedNormal|\w+CandidateSampler")
 _lock = threading.Lock()
@@ -34,14 +34,14 @@ Snapshots = Dict[Override, Any]
 
 
 @dataclass(eq=False)
-class _Twin:
+class _Retraced:
     """A copy of a function for a call from `layer`, and its notes, whose paths start at that call."""
 
     function: Any
     layer: str | None
     notes: Notes = field(default_factory=Notes)
     ruled: set[str] = field(default_factory=set)
-    names_its_caller: bool = False
+    depends_on_layer: bool = False
     is_random: bool = False
 
     def learn(self, rules: Rules, notes: Notes) -> None:
@@ -54,12 +54,12 @@ class _Twin:
         with _lock:  # Other threads may be reading the old ones.
             self.notes = Notes(dict.fromkeys([*self.notes, *relative]))
             self.ruled = self.ruled | {note.subject for note in ruled}
-        self.names_its_caller |= any(not note.path for note in ruled)
+        self.depends_on_layer |= any(not note.path for note in ruled)
         self.is_random |= any(_RANDOM.match(note.subject) for note in notes)
 
 
-class _Family:
-    """The twins for one set of rules: one, or one for each calling layer if that is an `op.layer`.
+class _Copies:
+    """The copies for one set of rules: one, or one for each calling layer if that is an `op.layer`.
 
     A trace holds the Python values that its rules read as constants, so it serves only while they last.
     """
@@ -68,13 +68,13 @@ class _Family:
         self.rules = Rules(rules.tables, rules.path, Notes(), {}, Lifetime())
         self.snapshots = snapshots
         self.fingerprint = _fingerprint(rules, snapshots)
-        self.twins: dict[str | None, _Twin] = {}
+        self.by_layer: dict[str | None, _Retraced] = {}
         #: For each rule, the values that change as the function is called, such as a log that the rule keeps.
         self.written: dict[Override, set[Any]] = collections.defaultdict(set)
 
     def is_stale(self, now: Snapshots) -> bool:
         """Whether a rule that the function uses would now read other values."""
-        ruled = set().union(*(twin.ruled for twin in list(self.twins.values())))
+        ruled = set().union(*(retraced.ruled for retraced in list(self.by_layer.values())))
         used = {table.gradients.get(key) for table in self.rules.tables for key in ruled}
         return any(
             now[rule].changes(self.snapshots[rule], self.written[rule]) for rule in now if rule in used
@@ -87,34 +87,34 @@ class _Family:
                 self.written[rule] = self.written[rule] | rule.snapshot().changes(snapshot)
 
 
-class _Families(collections.OrderedDict):  # type: ignore[type-arg]
-    """The twins of one function, which holds them; the least recently used rules come first."""
+class _Cache(collections.OrderedDict):  # type: ignore[type-arg]
+    """The copies of one function, which holds them; the least recently used rules come first."""
 
     def __init__(self) -> None:
         super().__init__()
         self.made: collections.Counter[frozenset[str]] = collections.Counter()
 
     def __reduce__(self) -> Any:
-        return _Families, ()  # A copy or a pickle of the function starts without any.
+        return _Cache, ()  # A copy or a pickle of the function starts without any.
 
-    def of(self, rules: Rules, now: Snapshots) -> _Family:
+    def of(self, rules: Rules, now: Snapshots) -> _Copies:
         key = rules.key()
-        family = self.get(key)
-        if family is None or family.is_stale(now):
+        copies = self.get(key)
+        if copies is None or copies.is_stale(now):
             stale = self.pop(key, None)
-            key, family = self._equivalent(key, rules, now)
-            if stale is not None and not family.twins:
-                family.written = stale.written
+            key, copies = self._equivalent(key, rules, now)
+            if stale is not None and not copies.by_layer:
+                copies.written = stale.written
         with _lock:
-            family = self.setdefault(key, family)
+            copies = self.setdefault(key, copies)
             self.move_to_end(key)
-            dropped = self.popitem(last=False) if len(self) > KEPT_TWINS else None
+            dropped = self.popitem(last=False) if len(self) > KEPT_TRACES else None
         del dropped  # Its finalisers run outside the lock.
-        return family
+        return copies
 
-    def _equivalent(self, key: Hashable, rules: Rules, now: Snapshots) -> tuple[Hashable, _Family]:
+    def _equivalent(self, key: Hashable, rules: Rules, now: Snapshots) -> tuple[Hashable, _Copies]:
         """The entry whose rules still have the same code and captured values as `rules`; else a new one."""
-        new = _Family(rules, now)
+        new = _Copies(rules, now)
         with _lock:
             entries = list(self.items())
         for other, old in entries:
@@ -140,43 +140,47 @@ def _op_types(rules: Rules) -> frozenset[str]:
     return frozenset(key for table in rules.tables for key in table.gradients)
 
 
-def _call_twin(rules: Rules, call: HookedCall, make: Make, traces: bool) -> Any:
-    """Call a twin, which gets its overrides from `make`, or, if it `traces`, from the call."""
+def _call_copy(rules: Rules, call: HookedCall, make: Make, traces: bool) -> Any:
+    """Call a copy, which gets its overrides from `make`, or, if it `traces`, from the call."""
     function = call.args[0]
     notes = Notes()
-    families = vars(function).get("_tfgrad2_twins")
-    if families is None:
-        families = vars(function).setdefault("_tfgrad2_twins", _Families())
+    cache = vars(function).get("_tfgrad2_copies")
+    if cache is None:
+        cache = vars(function).setdefault("_tfgrad2_copies", _Cache())
     before = _snapshots(rules)
-    family = families.of(rules, before)
-    twins, inner = family.twins, rules.noting_in(notes)
-    twin = twins.get(rules.layer) or next((t for t in list(twins.values()) if not t.names_its_caller), None)
-    is_new = twin is None
-    if twin is None:
+    copies = cache.of(rules, before)
+    by_layer, inner = copies.by_layer, rules.noting_in(notes)
+    retraced = by_layer.get(rules.layer) or next(
+        (t for t in list(by_layer.values()) if not t.depends_on_layer), None
+    )
+    is_new = retraced is None
+    if retraced is None:
         with using(None):
-            twin = _Twin(make(function, inner), rules.layer)
-        twin.learn(rules, notes)
-        if len(twins) >= _KEPT_LAYERS:
-            twins.clear()
-        twin = twins.setdefault(rules.layer, twin)
+            retraced = _Retraced(make(function, inner), rules.layer)
+        retraced.learn(rules, notes)
+        if len(by_layer) >= _KEPT_LAYERS:
+            by_layer.clear()
+        retraced = by_layer.setdefault(rules.layer, retraced)
     if not tf.executing_eagerly():
-        graph_state.keep_alive(twin)
+        graph_state.keep_alive(retraced)
     try:
-        result = call.with_argument(0, "self", twin.function).proceed_under(inner if traces else None)
+        result = call.with_argument(0, "self", retraced.function).proceed_under(inner if traces else None)
     finally:
-        twin.learn(rules, notes)
-        family.take_in_writes(before)
-        if twin.names_its_caller and twin.layer != rules.layer:  # A shared twin has just been traced anew.
-            twins.pop(twin.layer, None)
+        retraced.learn(rules, notes)
+        copies.take_in_writes(before)
+        if (
+            retraced.depends_on_layer and retraced.layer != rules.layer
+        ):  # A shared copy has just been traced anew.
+            by_layer.pop(retraced.layer, None)
     if origin.is_building_a_model():
         rules.note(BUILDING)
     elif rules.path:
-        rules.notes.extend(note._replace(path=rules.path + note.path) for note in twin.notes)
+        rules.notes.extend(note._replace(path=rules.path + note.path) for note in retraced.notes)
     else:
-        rules.notes.extend(twin.notes)
-    eager.refuse_forward_mode(result, twin.ruled)
-    if is_new and twin.is_random:
-        _warn_of_repeated_draws(function, families.made[_op_types(rules)] >= 3, len(twins) > 1)
+        rules.notes.extend(retraced.notes)
+    eager.refuse_forward_mode(result, retraced.ruled)
+    if is_new and retraced.is_random:
+        _warn_of_repeated_draws(function, cache.made[_op_types(rules)] >= 3, len(by_layer) > 1)
     return result
 
 
@@ -197,7 +201,7 @@ def _warn_of_repeated_draws(function: Any, for_each_step: bool, for_each_layer: 
 
 @hook("eager.def_function:Function.__call__")
 def _call_function(rules: Rules, call: HookedCall) -> Any:
-    return _call_twin(rules, call, _untraced_function, traces=True)
+    return _call_copy(rules, call, _untraced_function, traces=True)
 
 
 def _untraced_function(function: Any, rules: Rules) -> Any:
@@ -208,9 +212,11 @@ def _untraced_function(function: Any, rules: Rules) -> Any:
         )
     if hasattr(function, "_clone"):
         return function._clone(python_function)
-    twin = copy.copy(function)  # Up to 2.0.
-    twin._created_variables = twin._stateful_fn = twin._stateless_fn = twin._tfgrad2_twins = None
-    return twin
+    retraced = copy.copy(function)  # Up to 2.0.
+    retraced._created_variables = retraced._stateful_fn = retraced._stateless_fn = (
+        retraced._tfgrad2_copies
+    ) = None
+    return retraced
 
 
 @hook("eager.function:Function.__call__", required=False)
@@ -218,7 +224,7 @@ def _call_defun(rules: Rules, call: HookedCall) -> Any:
     """Serves `defun`, the older decorator, on which Keras and `tf.function` are built up to 2.10."""
     if call.calling_module == def_function.Function.__module__ or not _has_defun():
         return call.proceed()
-    return _call_twin(rules, call, _untraced_defun, traces=True)
+    return _call_copy(rules, call, _untraced_defun, traces=True)
 
 
 @functools.lru_cache(maxsize=None)
@@ -227,10 +233,10 @@ def _has_defun() -> bool:
 
 
 def _untraced_defun(function: Any, rules: Rules) -> Any:
-    twin = copy.copy(function)
-    twin._function_cache = type(function._function_cache)()
-    twin._tfgrad2_twins = None
-    return twin
+    retraced = copy.copy(function)
+    retraced._function_cache = type(function._function_cache)()
+    retraced._tfgrad2_copies = None
+    return retraced
 
 
 @hook("framework.func_graph:func_graph_from_py_func")
@@ -246,4 +252,4 @@ def _trace(rules: Rules, call: HookedCall) -> Any:
 def _call_concrete(rules: Rules, call: HookedCall) -> Any:
     if hasattr(call.args[0].graph, "_tfgrad2_overridden"):
         return call.proceed_under(None)
-    return _call_twin(rules, call, stored.override_function, traces=False)
+    return _call_copy(rules, call, stored.override_function, traces=False)

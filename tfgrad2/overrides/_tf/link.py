@@ -26,6 +26,13 @@ tapes = PrivateModule("eager.tape")
 backprop = PrivateModule("eager.imperative_grad")
 ops = PrivateModule("framework.ops")
 
+#: The functions that record an op on the tapes, with the position of its inputs among their arguments.
+_RECORDERS = {
+    "TFE_Py_RecordGradient": 1,
+    "TFE_Py_TapeSetRecordOperation": 2,
+    "TFE_Py_TapeSetRecordOperationBackprop": 2,
+}
+
 #: `vjp(outputs, sources, dys, wanted)`: the code's own gradient for `sources[wanted]`. The sources are its
 #: inputs, and then the other tensors that it has read.
 Vjp = Callable[[Sequence[Any], Sequence[Any], Sequence[Any], slice], Sequence[Any]]
@@ -313,15 +320,15 @@ class _EagerWatcher:
 def hook_records() -> None:
     """Show the watchers what is recorded by hand: calls of functions, and custom gradients."""
     module = patches.find("pywrap_tfe") or patcher.private("pywrap_tensorflow")
-    for name in ("TFE_Py_TapeSetRecordOperation", "TFE_Py_TapeSetRecordOperationBackprop"):
+    for name, position in _RECORDERS.items():
         if hasattr(module, name):
-            patches.FOR_LAYERS.add(patcher.Patch(module, name, _showing_inputs))
+            patches.FOR_LAYERS.add(patcher.Patch(module, name, functools.partial(_showing_inputs, position)))
 
 
-def _showing_inputs(record: Callable[..., Any]) -> Callable[..., Any]:
-    def shown(op_type: Any, outputs: Any, inputs: Any, *rest: Any) -> Any:
+def _showing_inputs(position: int, record: Callable[..., Any]) -> Callable[..., Any]:
+    def shown(*args: Any) -> Any:
         for watcher in eager.watchers.get():
-            watcher.meet(inputs)
-        return record(op_type, outputs, inputs, *rest)
+            watcher.meet(args[position])
+        return record(*args)
 
     return shown
