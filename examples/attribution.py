@@ -158,10 +158,8 @@ pixels = np.concatenate(picture, axis=1).repeat(4, axis=0).repeat(4, axis=1).ast
 tf.io.write_file("attribution.png", tf.image.encode_png(pixels))
 
 # Max pooling, softmax, layer normalisation and attention are not linear, and have no rule here.
-pooled = tf.keras.Sequential(
-    [tf.keras.Input((SIZE, SIZE, 1)), tf.keras.layers.MaxPool2D(name="pool"), model.layers[0]]
-)
-pooled.add(tf.keras.layers.GlobalAveragePooling2D())
+pooling = [tf.keras.layers.MaxPool2D(name="pool"), tf.keras.layers.GlobalAveragePooling2D()]
+pooled = tf.keras.Sequential([tf.keras.Input((SIZE, SIZE, 1)), tf.keras.layers.ReLU(), *pooling])
 assert leaking_layers(pooled, np.concatenate([images, images[:, ::-1] / 2]), 0) == ["pool (MaxPooling2D)"]
 deep_lift(pooled, images, images[:, ::-1] / 2, 0)
 
