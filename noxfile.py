@@ -304,7 +304,15 @@ def frameworks(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """The benchmarks. JAX and PyTorch take part if you install them in this session's environment."""
     install_row(session, NEWEST, "scipy", "libcst", "loky", "tqdm")
-    for name in session.posargs or ("ops", "overrides", "numeric", "linear", "implicit", "check_speed"):
+    for name in session.posargs or (
+        "ops",
+        "user_code",
+        "overrides",
+        "numeric",
+        "linear",
+        "implicit",
+        "check_speed",
+    ):
         session.run("python", f"benchmarks/{name}.py")
 
 

@@ -1,4 +1,8 @@
-"""`with_gradient`: check the arguments, work out the outputs, run the forward, and attach the gradient."""
+"""`with_gradient`: check the arguments, work out the outputs, run the forward, and attach the gradient.
+
+A call goes from here to `arguments`, `plan`, `numpy_call` with its `kernel`, and `routes`. It comes back by
+`routes`, `backward` and `numpy_call`. A `tf_fn` takes `tensor_call` in the place of `numpy_call`.
+"""
 
 from __future__ import annotations
 
@@ -65,12 +69,14 @@ def with_gradient(
     [2.0, 4.0]
 
     `@with_gradient(grad=...)` is the decorator form. The op's positional arguments are its inputs, and its
-    keywords are static values. `fwd`, `grad` and `jvp` are NumPy code unless `tf_fn` marks them.
+    keywords are static values. `fwd`, `grad` and `jvp` are NumPy code unless `tf_fn` marks them. What
+    they take as plain numbers from anywhere but the positional arguments is a constant.
 
     Args:
         fwd: `fwd(*inputs, **keywords)` returns the outputs.
-        grad: `grad(op, *dys)` gets an `Op` and one `dy` per output, and returns one gradient per input.
-        shape: The outputs' shapes: a literal, a signature such as "(n)->()", a function of the inputs'
+        grad: `grad(op, *dys)` gets an `Op` and one `dy` per output: the gradient of the loss for that output.
+            It returns the gradient of the loss for each positional argument.
+        shape: The outputs' shapes: a literal, a signature such as `"(n)->()"`, a function of the inputs'
             shapes, or a helper from `tfgrad2.shapes`. By default, the broadcast shape of the inputs.
         dtype: The output's dtype, or a tuple or dict for several outputs. By default, that of the floating
             or complex inputs.
@@ -83,6 +89,14 @@ def with_gradient(
         stateful: False lets TensorFlow fold, share, prune and overlap calls.
         name: A label for graphs and messages. By default, the name of `fwd`.
         export_name: The name under which SavedModels and Keras files store the op.
+
+    Returns:
+        The op: a function of tensors with the name, docstring and signature of `fwd`. Without `fwd`, a
+        decorator that makes one.
+
+    Raises:
+        ContractError: An argument is not of the kind described. The op raises it too, for an input, output
+            or gradient that does not fit.
     """
     if grad is None:
         raise ContractError(

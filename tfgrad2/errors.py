@@ -2,18 +2,27 @@
 
 
 class Error(Exception):
-    """The base of every error that tfgrad2 raises."""
+    """The base of every error that tfgrad2 raises.
+
+    A running graph raises a `tf.errors.OpError` in its place, whose `message` holds the same class and text.
+    """
 
     # AutoGraph keeps an exception's type only if it has this very constructor; others become StagingError.
     __init__ = Exception.__init__
 
 
 class ContractError(Error, ValueError):
-    """An argument, a result or a gradient is not what the contract or the op's declaration says."""
+    """An argument, a result or a gradient is not what the contract or the op's declaration says.
+
+    It is a `ValueError`. The message names the op and the fix.
+    """
 
 
 class UnsupportedError(Error, NotImplementedError):
-    """The request is sound, but it cannot be given the right numbers here."""
+    """The request is sound, but it cannot be given the right numbers here.
+
+    It is a `NotImplementedError`. A second derivative of a NumPy gradient is one such request.
+    """
 
 
 class OverrideWarning(UserWarning):

@@ -13,7 +13,7 @@ from tfgrad2.errors import ContractError
 class Op:
     """One call of a `with_gradient` op, as `grad` and `jvp` see it.
 
-    Values are NumPy arrays, or tensors in a `tf_fn`.
+    Values are read-only NumPy arrays, or tensors in a `tf_fn`.
 
     >>> def grad(op, dy):
     ...     (x,) = op.inputs

@@ -174,3 +174,4 @@ def test_annotations_may_name_what_only_a_type_checker_imports():
     for op in (*ops, tf.function(ops[0])):
         assert_close(run(op, X, mode="eager")[1][0], [5, 5])
     assert_close(run(tfgrad2.straight_through(fwd), X, mode="eager")[1][0], [1, 1])
+    assert_close(run(lambda x: ops[0](x, n=3), X, mode="graph")[0], X**3)

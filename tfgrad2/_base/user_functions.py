@@ -90,6 +90,15 @@ def tf_fn(f: F) -> F:
     >>> rounded = tfgrad2.with_gradient(tfgrad2.tf_fn(tf.round), tfgrad2.tf_fn(lambda op, dy: dy))
     >>> rounded([0.4, 1.6]).numpy().tolist()
     [0.0, 2.0]
+
+    Args:
+        f: The function. AutoGraph does not rewrite it, so use `tf.cond` and `tf.while_loop` for control flow.
+
+    Returns:
+        A callable that does what `f` does, and carries the mark.
+
+    Raises:
+        ContractError: `f` is not callable.
     """
     if not callable(f):
         raise ContractError(f"tf_fn takes a function, but got {f!r}. Write tf_fn(f), not tf_fn(f(x)).")

@@ -97,18 +97,18 @@ def same_bits(a: Any, b: Any) -> bool:
 class WriteRecord:
     """What an op's code has been seen to do to large arrays, which are too dear to copy at every call.
 
-    An array is known by its `group`, such as a role, by its place in that group, and by its dtype, rank and
-    memory order. LAPACK works in place for some of these only.
+    Arrays come in groups, such as the operands of "fwd". Trust is earned for each place in the group, and for
+    each dtype, rank and memory order, since LAPACK works in place for some of these only. One write loses it
+    for the whole group.
     """
 
     def __init__(self) -> None:
-        self._written: set[Any] = set()
+        self._written: set[str] = set()
         self._left_alone: set[Any] = set()
 
     def trusts(self, group: str, place: int, array: Any) -> bool:
         """Whether a call has left such an array unchanged, and none has written to one."""
-        key = _layout(group, array)
-        return (key, place) in self._left_alone and key not in self._written
+        return group not in self._written and (_layout(group, array), place) in self._left_alone
 
     def note(self, group: str, watched: Mapping[int, tuple[Any, Any]]) -> None:
         """Learn from one call. For some places, `watched` has the array as it was before, and as it is now.
@@ -119,8 +119,8 @@ class WriteRecord:
         varied, constant = set(), set()
         for place, (before, after) in watched.items():
             key, before, after = _layout(group, before), _compact(before), _compact(after)
-            if key in self._written or not same_bits(before, after):
-                self._written.add(key)
+            if group in self._written or not same_bits(before, after):
+                self._written.add(group)
             elif (before.flat[:64] != before.flat[0]).any() or (before != before.flat[0]).any():
                 varied.add((key, place))
             elif before.flat[0]:

@@ -1,4 +1,4 @@
-"""Guards: links that refuse derivatives nobody has supplied, where TensorFlow would drop their terms."""
+"""Guards: gradients that raise, for derivatives that TensorFlow would otherwise take for zero."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def can_refuse_on_op() -> bool:
 
 
 def refuse_on_op(name: str, problem: Exception, op: Any) -> None:
-    """`refuse` for a callback's results and operands, as its own gradient. That saves a link at every run."""
+    """Make `problem` the gradient of a callback's op. Unlike `refuse`, this adds no op to the graph."""
 
     def gradient(inputs: list[Any], *cotangents: Any, transposed: bool = False) -> list[Any]:
         mask = list(map(is_differentiable, inputs))
@@ -84,10 +84,10 @@ def refuse_terms(
     values: Sequence[Any],
     sources: Sequence[Any],
 ) -> list[Any]:
-    """`values` with their own derivative, which is an error for the sources whose terms it would lack.
+    """`values`, with their own derivative, except that a derivative for any of `sources` is an error.
 
-    Each source has a gate of its own, whose gradient runs only if that source is watched or, in a graph,
-    asked for.
+    Each source gets a gate: a scalar between it and the values, whose gradient is the error. That runs only
+    if a tape watches the source, or `tf.gradients` asks for it.
     """
     sources, compiled = _floats(sources), graph_state.in_xla()
     if not sources or graph_state.in_stored_gradient():

@@ -119,10 +119,12 @@ def derivative(plan: Plan, role: str, operands: list[Any]) -> list[Any]:
     if tf.executing_eagerly():
         return _checked_derivatives(plan, role, operands, _returned(plan, role, operands))
     # A tape that the code opens would not see a loop bring in a tensor of its forward pass.
-    operands = list(map(tf.identity if graph_state.in_v1_control_flow() else graph_state.local, operands))
+    given, local = operands, tf.identity if graph_state.in_v1_control_flow() else graph_state.local
+    operands = list(map(local, given))
     is_older, next_scope = walks.mark(), graph_state.next_gradients_scope()
     returned = _returned(plan, role, operands)
-    if any(value is None for value in returned) and graph_state.next_gradients_scope() != next_scope:
+    has_gaps, are_copies = any(value is None for value in returned), operands[0] is not given[0]
+    if has_gaps and are_copies and graph_state.next_gradients_scope() != next_scope:
         _refuse_own_gradient(plan, role, operands, returned)
     found = _checked_derivatives(plan, role, operands, returned)
     lost = walks.behind_bare_callbacks(found, operands, is_older)
@@ -193,7 +195,11 @@ def _refuse_own_gradient(plan: Plan, role: str, operands: list[Any], returned: l
         given[start:end] = routes.attach_within_backward(plan.name, outputs, given[:start], some_gradient)
         return _returned(plan, role, given)
 
-    if any(old is None and new is not None for old, new in zip(returned, graph_state.trace(connected)[0])):
+    try:
+        again = graph_state.trace(connected)[0]
+    except Exception:  # Code that cannot be traced aside shows nothing.
+        return
+    if any(old is None and new is not None for old, new in zip(returned, again)):
         raise own_gradient_error(plan.name)
 
 

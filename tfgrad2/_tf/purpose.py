@@ -19,20 +19,20 @@ from tfgrad2._tf.version import VERSION
 
 
 class Purpose(enum.Enum):
-    #: Its values are the gradients.
+    #: For its gradients.
     REVERSE = enum.auto()
-    #: An accumulator transposes it, and never uses its values.
+    #: Only to be transposed by an accumulator, which never uses its gradients.
     DUMMY = enum.auto()
-    #: It is a function's, which an accumulator transposes and a tape may also run.
+    #: For a function under an accumulator, which transposes it. A tape may also run it.
     FORWARD = enum.auto()
-    #: It is a function's, which TensorFlow keeps, and may later transpose or differentiate.
+    #: For a nested function. TensorFlow caches it, and may later transpose or differentiate it.
     SHARED = enum.auto()
-    #: It is a function's, and the frames cannot be read.
+    #: For a function, on a release whose frames cannot be read.
     UNKNOWN = enum.auto()
 
 
 def in_reverse_mode(function: Callable[..., Any], *args: Any) -> Any:
-    """Call code whose own backward passes are for their values, whatever pass it is a part of."""
+    """Call a function. Backward passes that it builds count as `REVERSE`: the search of frames ends here."""
     return function(*args)
 
 

@@ -23,6 +23,9 @@ def current_route() -> Literal["v1", "v2"]:
     >>> with tf.Graph().as_default():
     ...     tfgrad2.current_route()
     'v1'
+
+    Returns:
+        `"v1"` where gradients are attached by `gradient_override_map`, or `"v2"` for `tf.custom_gradient`.
     """
     return "v1" if graph_state.in_v1_graph() else "v2"
 

@@ -1,4 +1,4 @@
-"""Helpers for `with_gradient(shape=...)`, and the inference that both routes share."""
+"""Helpers for `with_gradient(shape=...)`, and `infer`, which shows what a declaration gives."""
 
 from __future__ import annotations
 
@@ -19,6 +19,15 @@ def like(i: int) -> rules.ShapeRule:
 
     >>> tfgrad2.shapes.infer(tfgrad2.shapes.like(1), (5,), (None, 2)).as_list()
     [None, 2]
+
+    Args:
+        i: The argument's position, which may count from the end. That argument must be one tensor.
+
+    Returns:
+        A value for `shape=`.
+
+    Raises:
+        ContractError: `i` is not an integer.
     """
     if not rules.is_integer(i):
         raise ContractError(f"like() takes the position of an argument, such as 0, but got {i!r}.")
@@ -30,6 +39,9 @@ def broadcast() -> rules.ShapeRule:
 
     >>> tfgrad2.shapes.infer(tfgrad2.shapes.broadcast(), (None, 1), (3,)).as_list()
     [None, 3]
+
+    Returns:
+        A value for `shape=`.
     """
     return rules.Broadcast()
 
@@ -39,6 +51,16 @@ def reduce(axis: int | Sequence[int] | None, keepdims: bool = False) -> rules.Sh
 
     >>> tfgrad2.shapes.infer(tfgrad2.shapes.reduce(-1), (None, 3)).as_list()
     [None]
+
+    Args:
+        axis: The axis or axes to remove, or None for all.
+        keepdims: Whether those axes stay, with size 1.
+
+    Returns:
+        A value for `shape=`.
+
+    Raises:
+        ContractError: An axis is not an integer.
     """
     if axis is None:
         return rules.Reduce(None, keepdims)
@@ -53,6 +75,9 @@ def unknown() -> rules.ShapeRule:
 
     >>> tfgrad2.shapes.infer(tfgrad2.shapes.unknown(), (3,)).rank is None
     True
+
+    Returns:
+        A value for `shape=`.
     """
     return rules.Literal(None)
 
@@ -67,6 +92,9 @@ def probe() -> rules.ShapeRule:
     ... )
     >>> tf.function(pad).get_concrete_function(tf.TensorSpec([2])).output_shapes.as_list()
     [3]
+
+    Returns:
+        A value for `shape=`.
     """
     return rules.Probe()
 
@@ -76,6 +104,17 @@ def infer(shape: Any, *input_shapes: Any, **keywords: Any) -> Any:
 
     >>> tfgrad2.shapes.infer("(m,k),(k,n)->(m,n)", (None, 2, 3), (3, 4)).as_list()
     [None, 2, 4]
+
+    Args:
+        shape: A value for `shape=`, other than `probe()`.
+        *input_shapes: The shape of each positional argument, with None for what is unknown.
+        **keywords: The op's keywords, for a function that takes them.
+
+    Returns:
+        The shapes that a graph would give the outputs.
+
+    Raises:
+        ContractError: The input shapes do not fit the declaration.
     """
 
     def static(spec: Spec) -> Any:
