@@ -10,7 +10,7 @@ from tfgrad2.testing import run
 X, Z = [1.0, 2.0], [3.0, -1.0]
 
 
-@pytest.fixture(params=["compat", "patched"])
+@pytest.fixture(scope="module", params=["compat", "patched"])
 def Defun(request):
     if request.param == "compat":
         yield compat.Defun
@@ -83,6 +83,20 @@ def test_the_callers_map_does_not_reach_the_body(mode):
             return square(x) + tf.square(x)
 
     assert_close(run(program, X, mode=mode)[1][0], [3.0, 5.0])
+
+
+def test_in_a_loop_and_in_vectorized_map(mode):
+    @compat.Defun(
+        tf.float32, python_grad_func=lambda op, dy: 7 * dy, shape_func=lambda op: [op.inputs[0].shape]
+    )
+    def square(x):
+        return x * x
+
+    def twice(x):
+        return tf.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, square(y)), (0, x))[1]
+
+    assert_close(run(twice, X, mode=mode)[1][0], [49.0, 49.0])
+    assert_close(run(lambda x: tf.vectorized_map(square, x), X, mode=mode)[1][0], [7.0, 7.0])
 
 
 def test_a_tape_in_a_tf1_graph(Defun):

@@ -61,6 +61,9 @@ def py_func(
             enclosing scope (`"PyFuncStateless"` if not `stateful`), or else has no gradient.
         grad_func: Another name for `grad`.
 
+    Returns:
+        A tensor or a list of tensors, as `Tout` says. In a graph their shapes are unknown.
+
     Raises:
         tf.errors.InvalidArgumentError: The results of `func` differ from `Tout` in number or dtype.
         tf.errors.OpError: `func` has raised an exception. The subclass is the one that TF1 gave.
@@ -91,7 +94,7 @@ def py_func(
 
 
 def _warning_if_differentiated(label: str, outputs: list[Any], inputs: list[Any]) -> list[Any]:
-    """A callback without a gradient, inside a rule, is a constant to a second derivative, as in TF1."""
+    """Warn when a second derivative passes a rule's callback that has no gradient, and so loses a term."""
 
     def warn(*cotangents: Any) -> Any:
         if any(np.any(cotangent) for cotangent in cotangents):

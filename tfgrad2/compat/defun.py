@@ -12,7 +12,7 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from tfgrad2._base.scopes import suspended
-from tfgrad2._tf import graph_state, tape
+from tfgrad2._tf import graph_state, tape, vectorize
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2.compat import _tf
 from tfgrad2.compat.named_gradients import Gradient, as_rule, require_gradient
@@ -74,7 +74,7 @@ def _for_every_mode(stock_class: Any) -> Any:
 
 def call(stock_call: Function, defun: Any, *args: Any, **kwargs: Any) -> Any:
     """Call a Defun so that it keeps its gradient in the current mode."""
-    if not tf.executing_eagerly() and (graph_state.in_defun() or _only_tf_gradients_can_follow()):
+    if not tf.executing_eagerly() and (graph_state.in_defun() or _stock_is_right()):
         with suspended():
             return stock_call(defun, *args, **kwargs)
     parts = _tf.parts_of(defun)
@@ -92,9 +92,12 @@ def call(stock_call: Function, defun: Any, *args: Any, **kwargs: Any) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _only_tf_gradients_can_follow() -> bool:
+def _stock_is_right() -> bool:
+    """Whether only `tf.gradients` can differentiate this call. `tf.vectorized_map` fails on a stock Defun."""
     recording = tape.RECORDING.api
-    return graph_state.in_v1_graph() and recording is not None and not recording.could_record()
+    if recording is None or recording.could_record():
+        return False
+    return graph_state.in_v1_graph() and not vectorize.in_pattern()
 
 
 def _inputs(parts: _tf.DefunParts, args: tuple[Any, ...]) -> list[Any]:

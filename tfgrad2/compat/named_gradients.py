@@ -1,7 +1,8 @@
 """Gradients by name, for code that registers a name and opens a scope at every training step.
 
-TensorFlow's registry holds only a forwarder for each name, so stock code finds the name too. A scope
-takes the function that a name has as it opens, and so a later registration never reaches an earlier op.
+TensorFlow's registry refuses a second registration. So for each name it gets one forwarder, which calls the
+name's latest function. A scope looks the function up when it opens, so a later registration does not change
+the gradient of an op that has already run.
 """
 
 from __future__ import annotations
@@ -69,6 +70,12 @@ def RegisterGradient(op_type: str) -> Callable[[G], G]:
     ...     tfgrad2.testing.run(tf.round, 0.5, mode="eager")[1][0].item()
     3.0
 
+    Args:
+        op_type: The name for the gradient, as an override map will give it.
+
+    Returns:
+        A decorator that registers `grad(op, *dys)` and returns it. None registers "no gradient".
+
     Raises:
         ContractError: The name is that of an op which has a gradient.
     """
@@ -81,7 +88,7 @@ def RegisterGradient(op_type: str) -> Callable[[G], G]:
         gradient = _gradient_or_none(function, "RegisterGradient(name)")
         try:
             _register_forwarder(name)
-        except KeyError:  # The name has its forwarder already, or is stock code's and keeps its function.
+        except KeyError:  # TensorFlow's registry has the name: from an earlier call, or from stock code.
             if name not in _latest and op_tables.is_op_type(name):
                 raise ContractError(
                     f"The op {name} has a gradient already. To replace it, use "
@@ -111,6 +118,15 @@ def register_to_random_name(grad_f: Gradient) -> str:
     >>> with tfgrad2.compat.gradient_override_map({"Round": name}):
     ...     tfgrad2.testing.run(tf.round, 0.5, mode="eager")[1][0].item()
     2.0
+
+    Args:
+        grad_f: TensorFlow code `grad_f(op, *dys)`, or None for no gradient.
+
+    Returns:
+        The name, to use in an override map.
+
+    Raises:
+        ContractError: `grad_f` is no function.
     """
     gradient = _gradient_or_none(grad_f, "register_to_random_name")
     label = getattr(grad_f, "__name__", "")
@@ -141,7 +157,7 @@ class _Map(Scope):
 
 @unconverted
 def gradient_override_map(mapping: Mapping[str, Gradient | str | None]) -> Scope:
-    """`Graph.gradient_override_map` for every mode: `override_gradients`, as tolerant as TF1 was.
+    """`Graph.gradient_override_map` for every mode: `override_gradients` with TF1's looser checks.
 
     Unknown op types are ignored, and a name need not be registered until the gradient is taken. A Keras model
     that is built or loaded in the scope keeps the rules.
@@ -152,5 +168,8 @@ def gradient_override_map(mapping: Mapping[str, Gradient | str | None]) -> Scope
 
     Args:
         mapping: For each op type, the name of a gradient or the function itself.
+
+    Returns:
+        A context manager. The rules apply to the forward ops that run in its block.
     """
     return _Map(mapping)

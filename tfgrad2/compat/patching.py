@@ -1,4 +1,4 @@
-"""`patch`: the stock TF1 idioms behave as their twins in `tfgrad2.compat`."""
+"""`patch`: the stock TF1 idioms behave as those of `tfgrad2.compat`."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from tfgrad2.overrides.rules import Rule
 from tfgrad2.overrides.scope import innermost_rule
 
 _lock = threading.RLock()
-_in_force: list[_Redirection] = []  # Also keeps alive a patch that the caller drops.
-_twins = contextlib.ExitStack()
+_in_force: list[_Patch] = []  # Also keeps alive a patch that the caller drops.
+_replacements = contextlib.ExitStack()
 
 
 @unconverted
@@ -45,7 +45,11 @@ def patch(v1: Iterable[str] = ()) -> ContextManager[None]:
         v1: The names of modules and packages, not yet imported, for which `import tensorflow` gives
             `tensorflow.compat.v1`.
 
+    Returns:
+        A context manager that undoes the patch. Without a `with` block, the patch stays.
+
     Raises:
+        ContractError: An item of `v1` is no module name.
         UnsupportedError: This TensorFlow lacks a private name that the patch needs.
     """
     names = [v1] if isinstance(v1, str) or not isinstance(v1, Iterable) else list(v1)
@@ -53,18 +57,18 @@ def patch(v1: Iterable[str] = ()) -> ContextManager[None]:
         if not v1_imports.is_module_name(name):
             raise ContractError(f"patch(v1=...) takes module names, such as ['lucid'], but got {name!r}.")
     _warn_of_imported(names)
-    return _Redirection(names)
+    return _Patch(names)
 
 
 @unconverted
-class _Redirection:
-    """One call of `patch`. The twins stay until the last one is undone."""
+class _Patch:
+    """One call of `patch`. The idioms stay replaced until every such call is undone."""
 
     def __init__(self, v1: list[str]) -> None:
         self._imports = contextlib.ExitStack()
         with _lock:
             if not _in_force:
-                _twins.enter_context(_install_twins())
+                _replacements.enter_context(_replace_idioms())
             _in_force.append(self)
             self._imports.enter_context(v1_imports.redirected(v1))
 
@@ -78,7 +82,7 @@ class _Redirection:
             if self in _in_force:
                 _in_force.remove(self)
             if not _in_force:
-                _twins.close()
+                _replacements.close()
 
 
 def _warn_of_imported(names: list[str]) -> None:
@@ -92,8 +96,8 @@ def _warn_of_imported(names: list[str]) -> None:
             return
 
 
-def _install_twins() -> contextlib.ExitStack:
-    """All of them, or none if one fails."""
+def _replace_idioms() -> contextlib.ExitStack:
+    """Replace all the stock idioms, or none if one replacement fails."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(stock.method_replaced(tf.Graph, "gradient_override_map", _override_map))
         undo.enter_context(stock.method_replaced(tf.RegisterGradient, "__call__", _register))
@@ -139,7 +143,10 @@ def _is_in_the_idiom(caller: Any) -> bool:
 
 
 def _graph_of(original: Any, caller: Any, tensor: Any) -> Any:
-    """`x.graph`, in TF1 code. `hasattr(x, "graph")` stays false: it is the usual test for eager tensors."""
+    """Give TF1 code a stand-in for `x.graph` of an eager tensor.
+
+    `hasattr(x, "graph")` stays false, because programs use it to recognise eager tensors.
+    """
     names, path = caller.f_code.co_names, caller.f_globals.get("__file__") or caller.f_code.co_filename
     if "graph" in names and (
         v1_imports.is_chosen(caller.f_globals)

@@ -37,6 +37,12 @@ def use_gradient(grad_f: Gradient) -> Callable[[Function], Function]:
     Args:
         grad_f: TensorFlow code `grad_f(op, *dys)`, with one gradient per positional argument of the function.
             As in TF1, nothing else that the function reads gets a gradient through it.
+
+    Returns:
+        A decorator for a function of tensors.
+
+    Raises:
+        ContractError: `grad_f` is no function, or a call passes a tensor by keyword.
     """
     require_gradient(grad_f, "use_gradient")
     rule = as_rule(grad_f)
@@ -97,6 +103,12 @@ def make_tf_fun(
         return_type: As `Tout` of `py_func`.
         gradient: TensorFlow code `gradient(op, *dys)`. `op.inputs` does not hold `self`.
         stateful: As for `py_func`.
+
+    Returns:
+        A decorator for a method.
+
+    Raises:
+        ContractError: `gradient` is no function, or a call passes a tensor by keyword or as `self`.
     """
     if gradient is not None:
         require_gradient(gradient, "make_tf_fun(gradient=...)")
@@ -125,7 +137,7 @@ def custom_op(
     compile_only: bool = False,
     return_handle: bool = False,
 ) -> Function:
-    """Make a function of tensors from an object with a NumPy forward and backward. It returns a list.
+    """Make a function of tensors from an object with a NumPy forward and backward.
 
     >>> class Double:
     ...     input_descriptors = output_descriptors = [tf.TensorSpec(None, tf.float32)]
@@ -146,6 +158,13 @@ def custom_op(
         use_autodiff: `forward` is TensorFlow code. It is returned as it is, for TensorFlow to differentiate.
         compile_only: Not supported.
         return_handle: Not supported.
+
+    Returns:
+        A function from tensors to a list of tensors.
+
+    Raises:
+        ContractError: `op` lacks one of those attributes.
+        UnsupportedError: `compile_only` or `return_handle` is true.
     """
     if compile_only or return_handle:
         raise UnsupportedError(

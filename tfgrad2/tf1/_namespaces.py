@@ -42,7 +42,7 @@ class Namespace(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name == "__all__":
             exported = [name for source in self.__sources[:1] for name in _exported(source)]
-            return exported or self.__children(tf1_names.MOVED)
+            return exported + self.__children(tf1_names.MOVED)
         is_root = self.__old_name == "tensorflow"
         old_name = "keras" if is_root and name == v1_imports.STANDALONE_KERAS else f"{self.__old_name}.{name}"
         value = _look_up(old_name, self.__sources)
@@ -67,7 +67,7 @@ def _exported(module: Any) -> Sequence[str]:
 
 def _look_up(old_name: str, parents: Sequence[Any]) -> Any:
     """What a name is today, given the modules that make up its parent."""
-    if old_name == "tensorflow.compat.v1":
+    if tf1_names.MOVED.get(old_name) == "tensorflow":
         return sys.modules[v1_imports.TF1]
     if old_name in tf1_names.MOVED:
         found = [_load(name) for name in tf1_names.MOVED[old_name].split()]

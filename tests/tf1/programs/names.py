@@ -61,8 +61,9 @@ def private_modules_are_tensorflows_own():
 @case
 def star_imports_and_dir():
     names = {}
-    exec("from tfgrad2.tf1.contrib.rnn import *\nfrom tfgrad2.tf1.keras.layers import *", names)
-    return {"GRUCell", "Dense", "static_rnn"} <= set(names) and {"contrib", "Session"} <= set(dir(tf))
+    for module in ("contrib.rnn", "contrib.framework", "keras.layers"):
+        exec("from tfgrad2.tf1.%s import *" % module, names)
+    return {"GRUCell", "static_rnn", "arg_scope", "nest", "Dense"} <= set(names) and {"contrib", "Session"} <= set(dir(tf))
 
 
 @case
@@ -131,6 +132,9 @@ def moves_to_tapes():
     with tf.GradientTape() as tape:
         y = dense(x) + dense(x)
     gradients = tape.gradient(y, sorted(dense.trainable_variables, key=lambda variable: variable.name))
+    slim = tf.make_template("slim", lambda: tf.contrib.slim.linear(x, 3))
+    assert np.array_equal(slim(), slim()) and len(slim.trainable_variables) == 2
+    assert not np.array_equal(tf.contrib.slim.linear(x, 3, scope="a"), tf.contrib.slim.linear(x, 3, scope="a"))
     return [gradient.numpy().tolist() for gradient in gradients] == [[2.0], [[2.0], [2.0]]]
 
 
