@@ -1,7 +1,7 @@
 """Warnings for a residual whose derivative is not that of the equation that `solve` has solved.
 
 Each rests on two pieces of evidence, since right residuals (with kinks, or with forcing that changes over
-time) show either one alone. Neither changes a number, and a failure of the evidence's gathering is ignored.
+time) show either one alone. Neither changes a number, and an exception on the way counts as no evidence.
 """
 
 from __future__ import annotations
@@ -21,13 +21,13 @@ from tfgrad2._tf import graph_state, walks
 from tfgrad2.gradients.implicit.equation import (
     USE_TENSORFLOW,
     Equation,
+    PullBack,
     UntraceableResidual,
     fixed_vector,
     largest,
     pack,
     rounding_of,
     unpack,
-    vjp,
 )
 from tfgrad2.gradients.numeric.layout import Array
 
@@ -58,22 +58,24 @@ class Diagnosis:
         self._searched: set[int] = set()
         self._warned_of_numpy = self._warned_of_state = False
 
-    def remember(self, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]) -> None:
-        """In a forward pass, take the snapshot that `warn_of_changed_state` compares with."""
+    def remember(self, z: Any, inputs: Any, r: list[Any], pull_back: PullBack) -> None:
+        """In a forward pass, take a snapshot from the results of `Equation.vjp`."""
         if self._warned_of_state:
             return
         with contextlib.suppress(Exception):
-            r, gradients = _fixed_product(equation, z, inputs, needed)
-            key, snapshot = _key(z, inputs), _Snapshot(largest(r), _summaries(gradients))
+            key, snapshot = _key(z, inputs), _Snapshot(largest(r), _summaries(_fixed_product(r, pull_back)))
             with self._lock:
                 self._snapshots[key] = snapshot
                 self._snapshots.move_to_end(key)
                 if len(self._snapshots) > _REMEMBERED:
                     self._snapshots.popitem(last=False)
 
-    def warn_of_changed_state(self, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]) -> None:
+    def warn_of_changed_state(
+        self, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool], r: list[Any]
+    ) -> None:
+        """In a backward pass, compare the residual `r` and its Jacobians with the snapshot."""
         before = None if self._warned_of_state else self._snapshots.get(_key(z, inputs))
-        if before is not None and _has_changed(before, equation, z, inputs, needed):
+        if before is not None and _has_changed(before, equation, z, inputs, needed, r):
             self._warned_of_state = True
             warnings.warn(
                 f"{equation.name}: residual has changed since the forward pass: it is no longer zero at z, "
@@ -116,31 +118,26 @@ def _key(z: Any, inputs: Any) -> Hashable:
     return tuple(zlib.crc32(np.asarray(x.numpy()).flat[:_KEY_ELEMENTS].tobytes()) for x in numeric)
 
 
-def _fixed_product(
-    equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]
-) -> tuple[list[Any], dict[int, Array]]:
-    """The residual, and its packed vjp with `fixed_vector`, by position in the flat `(z, inputs)`."""
-    r: list[Any] = []
-
-    def residual(point: Any) -> list[Any]:
-        r.extend(equation(*point))
-        return r
-
-    pull_back = vjp(residual, (z, inputs), [True] * len(structure.flatten(z)) + list(needed))
+def _fixed_product(r: list[Any], pull_back: PullBack) -> dict[int, Array]:
+    """The residual's packed vjp with `fixed_vector`, by position in the flat `(z, inputs)`."""
     gradients = pull_back(unpack(tf.constant(fixed_vector(int(tf.size(pack(r))))), r))
-    return r, {place: pack([g]).numpy() for place, g in enumerate(gradients) if g is not None}
+    return {place: pack([g]).numpy() for place, g in enumerate(gradients) if g is not None}
 
 
 def _summaries(gradients: dict[int, Array]) -> dict[int, Array]:
-    return {place: np.array([np.abs(g).sum(), g @ fixed_vector(g.size, 1)]) for place, g in gradients.items()}
+    return {
+        place: np.array([np.abs(g).sum(), np.sum(g * fixed_vector(g.size, 1))])
+        for place, g in gradients.items()
+    }
 
 
-def _has_changed(before: _Snapshot, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]) -> bool:
+def _has_changed(
+    before: _Snapshot, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool], r: list[Any]
+) -> bool:
     with contextlib.suppress(Exception), np.errstate(all="ignore"):
-        r = equation(z, inputs)
         if (largest(r) <= before.sizes).all() or equation.excess(r, z, inputs) is None:
             return False
-        now = _summaries(_fixed_product(equation, z, inputs, needed)[1])
+        now = _summaries(_fixed_product(*equation.vjp(z, inputs, needed)))
         pairs = [(now[place], then) for place, then in before.products.items() if place in now]
         return any(np.abs(a - b).max() > rounding_of(z) ** 0.5 * b[0] for a, b in pairs)
     return False
@@ -149,7 +146,7 @@ def _has_changed(before: _Snapshot, equation: Equation, z: Any, inputs: Any, nee
 def _unlike_differences(equation: Equation, z: Any, inputs: Any, needed: Sequence[bool]) -> list[int]:
     """The positions of the tensors whose derivative disagrees with central differences at every step."""
     leaves = structure.flatten((z, inputs))
-    gradients = _fixed_product(equation, z, inputs, needed)[1]
+    gradients = _fixed_product(*equation.vjp(z, inputs, needed))
     values = {place: pack([leaves[place]]).numpy() for place in gradients}
     weights = fixed_vector(int(tf.size(pack(structure.flatten(z)))))
     # The terms of a residual cancel, so its rounding goes by their size and not by its own.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, List, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +17,7 @@ from tfgrad2.errors import ContractError, Error
 from tfgrad2.gradients.numeric.layout import Array, epsilon
 
 Tensor = Any
+PullBack = Callable[[List[Tensor]], List[Any]]
 
 USE_TENSORFLOW = (
     "A term that goes through NumPy or SciPy has no derivative, so residual must be TensorFlow code "
@@ -70,8 +72,9 @@ def solver_accuracy(rounding: float) -> float:
     return max(1e-4, rounding**0.5)
 
 
+@functools.lru_cache(maxsize=4)
 def fixed_vector(size: int, variant: int = 0) -> Array:
-    """Numbers between -1 and 1 that have no pattern, and are the same at every call."""
+    """Numbers between -1 and 1 that have no pattern, and are the same at every call. Do not write to them."""
     return 2 * np.modf(np.arange(3.0, size + 3) ** 2 * (2.5 + variant) ** -0.5)[0] - 1
 
 
@@ -94,8 +97,8 @@ def unpack(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 def vjp(
     function: Callable[[Any], list[Tensor]], point: Any, needed: Any = None, persistent: bool = False
-) -> Callable[[list[Tensor]], list[Any]]:
-    """Run `function` at a structure of tensors, and return the map from cotangents to flat gradients.
+) -> tuple[list[Tensor], PullBack]:
+    """Run `function` at a structure of tensors: its results, and the map from cotangents to flat gradients.
 
     `needed` has a bool for each tensor. The gradient is None where it is False, and by default for integers.
     """
@@ -111,7 +114,7 @@ def vjp(
         dense = [tf.zeros_like(x) if g is None else tf.convert_to_tensor(g) for g, x in zip(found, sources)]
         return structure.combine(mask, dense)
 
-    return pull_back
+    return results, pull_back
 
 
 @dataclass(frozen=True)
@@ -154,26 +157,25 @@ class Equation:
             )
         return tf.cast(r, z.dtype)
 
+    def vjp(self, z: Any, inputs: Any, needed: Sequence[bool]) -> tuple[list[Tensor], PullBack]:
+        """The eager `vjp` for `z` and for those tensors of `inputs` that are `needed`."""
+        mask = [True] * len(structure.flatten(z)) + list(needed)
+        return vjp(lambda point: self.checked_call(*point), (z, inputs), mask)
+
     def transposed_product(self, z: Any, inputs: Any, persistent: bool = False) -> Callable[[Tensor], Tensor]:
         """The product of a packed vector with the transpose of the Jacobian for `z`."""
-        pull_back = vjp(lambda moved: self(moved, inputs), z, persistent=persistent)
+        _, pull_back = vjp(lambda moved: self(moved, inputs), z, persistent=persistent)
         return lambda vector: pack(pull_back(unpack(vector, structure.flatten(z))))
 
     def product(self, z: Any, inputs: Any) -> Callable[[Tensor], Tensor]:
         """The product with the Jacobian itself, which is the gradient of `transposed_product`."""
         transposed = self.transposed_product(z, inputs)
         origin = tf.zeros_like(pack(structure.flatten(z)))
-        pull_back = vjp(lambda vector: [transposed(vector)], origin, persistent=True)
+        _, pull_back = vjp(lambda vector: [transposed(vector)], origin, persistent=True)
         return lambda vector: pull_back([vector])[0]
 
-    def check_root(self, z: Any, inputs: tuple[Any, ...]) -> list[Tensor]:
-        """Raise unless `z`, which is eager, solves the equation. Return the residual."""
-        if not all(map(is_differentiable, structure.flatten(z))):
-            raise ContractError(
-                f"{self.name}: z must be floating or complex. Pass dtype=; or, if solve also returns a "
-                "count or a flag, has_aux=True."
-            )
-        r = self._first_call(z, inputs)
+    def check_root(self, r: list[Tensor], z: Any, inputs: tuple[Any, ...]) -> None:
+        """Raise unless `z`, whose eager residual is `r`, solves the equation."""
         excess = self.excess(r, z, inputs)
         if excess is not None:
             raise ContractError(
@@ -181,7 +183,6 @@ class Equation:
                 f"the residual reaches {excess[0]:.3g}, and the tolerance is {excess[1]:.3g}. Tighten the "
                 "solver, check that both state the same equation, or pass a larger tolerance=."
             )
-        return r
 
     def excess(self, r: list[Tensor], z: Any, inputs: tuple[Any, ...]) -> tuple[float, float] | None:
         """The size of a part of the residual `r` that is too large, and its bound; None at a root."""
@@ -194,7 +195,8 @@ class Equation:
             allowed += np.where(np.isfinite(changes), changes, 0.0)
         return next(((size, bound) for size, bound in zip(sizes, allowed) if not size <= bound), None)
 
-    def _first_call(self, z: Any, inputs: tuple[Any, ...]) -> list[Tensor]:
+    def checked_call(self, z: Any, inputs: tuple[Any, ...]) -> list[Tensor]:
+        """The eager residual, with errors for what it may not close over."""
         try:
             r, variables = tape.with_trainable_reads(lambda z: self(z, inputs), z)
         except ContractError:

@@ -89,7 +89,7 @@ class LinearSolve:
         if any(structure.flatten(needed)):
             left, right = (u, w) if transposed else (w, u)
             equation = self._problem.equation(inputs, op.kwargs["keywords"])
-            pull_back = vjp(lambda point: [equation.transposed_product(*point)(left)], (z, inputs), needed)
+            _, pull_back = vjp(lambda point: [equation.transposed_product(*point)(left)], (z, inputs), needed)
             rest = structure.unflatten((z, inputs), pull_back([-right]))
         return (w, *rest, *[None] * len(extras))
 

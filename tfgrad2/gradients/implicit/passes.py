@@ -20,6 +20,7 @@ from tfgrad2._tf.tensors import is_differentiable, is_eager
 from tfgrad2.core import CustomOp
 from tfgrad2.errors import ContractError
 from tfgrad2.gradients.implicit.equation import (
+    Equation,
     in_precision,
     leaves_like,
     running_eagerly,
@@ -139,18 +140,26 @@ class Passes:
             inputs = to_tensors(arrays)
             outputs, uncast, saved = self._solved(inputs, keywords)
             z, inputs = in_precision((self._without_aux(outputs), inputs), self._precision)
+            if not all(map(is_differentiable, structure.flatten(z))):
+                raise ContractError(
+                    f"{problem.name}: z must be floating or complex. Pass dtype=; or, if solve also returns "
+                    "a count or a flag, has_aux=True."
+                )
             equation = problem.equation(inputs, keywords)
-            # The outputs may have been rounded too coarsely to be a root.
-            root = z if self._precision is None else _as_tensors_like(z, self._without_aux(uncast))
-            r = equation.check_root(root, inputs)
-            if taped is not None:
-                taped.leaks += r if tape.RECORDING.api is None or tape.are_watched(r) else []
-                needed = [
-                    is_differentiable(x) and w for x, w in zip(structure.flatten(inputs), taped.watched)
-                ]
-                problem.diagnosis.remember(equation, z, inputs, needed)
+            r = None if taped is None else self._observe(taped, equation, z, inputs)
+            if self._precision is not None:  # The outputs may have been rounded too coarsely to be a root.
+                z, r = _as_tensors_like(z, self._without_aux(uncast)), None
+            equation.check_root(r or equation.checked_call(z, inputs), z, inputs)
             outputs = structure.map_leaves(lambda y: y.numpy(), outputs)
         return (outputs, saved) if problem.saves else outputs
+
+    def _observe(self, taped: _TapedCall, equation: Equation, z: Any, inputs: Any) -> list[Any]:
+        """The residual of a call under a tape, after noting what its backward pass has to know."""
+        needed = [is_differentiable(x) and seen for x, seen in zip(structure.flatten(inputs), taped.watched)]
+        r, pull_back = equation.vjp(z, inputs, needed)
+        taped.leaks += r if tape.RECORDING.api is None or tape.are_watched(r) else []
+        self._problem.diagnosis.remember(z, inputs, r, pull_back)
+        return r
 
     def _without_aux(self, outputs: Any) -> Any:
         """`z`, from something that is shaped like the outputs."""
@@ -163,13 +172,13 @@ class Passes:
         is_tuple = len(outputs) > 1 or self._is_tuple
         z, dz = (self._without_aux(values if is_tuple else values[0]) for values in (outputs, dys))
         equation = self._problem.equation(inputs, op.kwargs)
+        needed = structure.flatten(op.needs_gradient)
+        r, pull_back = vjp(functools.partial(equation, z), inputs, needed)
         if tf.executing_eagerly():
-            point = structure.map_leaves(tape.detached, (z, inputs))
+            at_z, at_inputs, r = structure.map_leaves(tape.detached, (z, inputs, r))
             with running_eagerly():
-                needed = structure.flatten(op.needs_gradient)
-                self._problem.diagnosis.warn_of_changed_state(equation, point[0], point[1], needed)
+                self._problem.diagnosis.warn_of_changed_state(equation, at_z, at_inputs, needed, r)
         u = self._linear_solve.adjoint(replace(op, inputs=inputs, outputs=outputs), dz, z)
-        pull_back = vjp(functools.partial(equation, z), inputs, op.needs_gradient)
         return structure.unflatten(inputs, pull_back(unpack(-u, structure.flatten(z))))
 
 
