@@ -92,11 +92,13 @@ CONFIGS = [
 ]
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("config", CONFIGS)
 def test_numpy_code_reads_one_setting(config, mode):
     check(scaled_square(config()), X, mode=mode, value=3 * X**2, gradient=6 * X)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("config", CONFIGS)
 def test_a_rule_over_a_function_reads_one_setting(config):
     read, rounded = config(), tf.function(lambda x: tf.round(x), autograph=False)

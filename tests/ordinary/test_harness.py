@@ -8,6 +8,9 @@ import tensorflow as tf
 from tests.ordinary.harness import X, check
 
 
+pytestmark = pytest.mark.once
+
+
 def test_a_wrong_gradient(mode):
     with pytest.raises(AssertionError, match="Not equal"):
         check(tf.square, X, mode=mode, gradient=lambda step: (2.001 if step == 2 else 2) * X)

@@ -1,4 +1,4 @@
-"""A layer's call and weights as the JSON text in its config. docs/reference/keras.md defines the format.
+"""A layer's call and weights as the JSON text in its config. docs/reference/saving.md defines the format.
 
 It is text because each Keras rewrites the tuples, dicts and arrays of a config in its own way.
 """
