@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from tests.ordinary.harness import X, check
 
-
 pytestmark = pytest.mark.once
 
 
