@@ -39,6 +39,20 @@ QUICK_TESTS = (
     "tests/numeric/test_differences.py",
     "tests/test_architecture.py",
 )
+#: What depends on the release of Python: signatures, frames, threads, pickles and exception groups.
+PYTHON_TESTS = (
+    "tests/contract/test_op_object.py",
+    "tests/legacy/test_sites.py",
+    "tests/numeric/test_executors.py",
+    "tests/ordinary/test_closures.py",
+    "tests/overrides/test_lifetime.py",
+    "tests/saving/test_pickles.py",
+)
+BENCHMARKS = ("ops", "user_code", "overrides", "numeric", "linear", "implicit", "check_speed")
+
+#: `.ci/run` sets this to keep to its time. The workflow runs every session in full.
+SHORT = bool(os.environ.get("TFGRAD2_SHORT_ROWS"))
+OLDER_ROWS = [row for row in ROWS.values() if row.default and row is not NEWEST]
 
 # A smaller download, which other platforms do not have.
 HAS_CPU_BUILD = (sys.platform, platform.machine()) in [("linux", "x86_64"), ("win32", "AMD64")]
@@ -150,14 +164,20 @@ def types(session: nox.Session) -> None:
     session.run("mypy")
 
 
+def selection(row) -> list[str]:
+    """Pytest's options for the tests that a row runs."""
+    if SHORT and row in OLDER_ROWS:
+        return ["-m", "not once and not slow", f"--share={OLDER_ROWS.index(row) + 1}/{len(OLDER_ROWS)}"]
+    return [] if row in (OLDEST, NEWEST) else ["-m", "not once"]
+
+
 def add_row(row) -> None:
     def run(session: nox.Session) -> None:
         install_row(session, row, *TEST_TOOLS, *(NEWEST_TOOLS if row is NEWEST else ()))
         install_tf1_extra(session, row.minor)
-        in_the_middle = "not once and not slow" if os.environ.get("TFGRAD2_SHORT_ROWS") else "not once"
-        test_library(session, *([] if row in (OLDEST, NEWEST) else ["-m", in_the_middle]))
+        test_library(session, *selection(row))
         if row is OLDEST and not session.posargs:
-            test_library(session, "--no-eager")
+            test_library(session, "--no-eager", *selection(row))
 
     run.__doc__ = f"The library's tests, on TensorFlow {row.tensorflow} and Python {row.python}."
     tags = ["all", *(["rows"] if row.default else []), *(["newest"] if row is NEWEST else [])]
@@ -165,8 +185,20 @@ def add_row(row) -> None:
     nox.session(name=f"tf{row.minor}", default=False, tags=tags, **on_python(row.python))(run)
 
 
+def add_python(version: str) -> None:
+    def run(session: nox.Session) -> None:
+        install_row(session, NEWEST, *TEST_TOOLS)
+        install_tf1_extra(session, NEWEST.minor)
+        test_library(session, *(["-m", "not slow", f"-otestpaths={' '.join(PYTHON_TESTS)}"] if SHORT else []))
+
+    run.__doc__ = f"The library's tests, on the newest TensorFlow and Python {version}."
+    nox.session(name=f"py{version}", default=False, tags=["all", "rows"], **on_python(version))(run)
+
+
 for _row in ROWS.values():
     add_row(_row)
+for _version in ("3.12", "3.14"):  # No default row runs on these.
+    add_python(_version)
 
 
 @nox.session(default=False, tags=["checks"], requires=["workflows"])
@@ -304,15 +336,7 @@ def frameworks(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """The benchmarks. JAX and PyTorch take part if you install them in this session's environment."""
     install_row(session, NEWEST, "scipy", "libcst", "loky", "tqdm")
-    for name in session.posargs or (
-        "ops",
-        "user_code",
-        "overrides",
-        "numeric",
-        "linear",
-        "implicit",
-        "check_speed",
-    ):
+    for name in session.posargs or BENCHMARKS:
         session.run("python", f"benchmarks/{name}.py")
 
 

@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib.util
 import os
+import zlib
 from pathlib import Path
 
 import hypothesis
@@ -28,6 +29,12 @@ def pytest_addoption(parser):
         "--no-eager",
         action="store_true",
         help="run only the graph mode, in a process that never enables eager execution, as TF1 programs do",
+    )
+    parser.addoption(
+        "--share",
+        default="1/1",
+        metavar="K/N",
+        help="run the K-th of N shares of the tests, which together hold each test once",
     )
     parser.addoption("--soak", action="store_true", help="run the load tests at full length")
 
@@ -58,6 +65,9 @@ def set_up_tensorflow(eager):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--no-eager"):
         items[:] = [i for i in items if hasattr(i, "callspec") and i.callspec.params.get("mode") == "graph"]
+    share, shares = map(int, config.getoption("--share").split("/"))
+    # By a checksum, since turns of five would give each share one of the five modes.
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % shares == share - 1]
 
 
 @pytest.fixture(autouse=True, scope="module")
