@@ -72,7 +72,7 @@ class Kernel:
         # Not a bound method, which would be a reference cycle.
         self._run = Kernel._run_fwd if role == "fwd" else Kernel._run_derivative
         #: The operand shapes of the latest call, and the result shapes that follow from them.
-        self._known_shapes: tuple[Any, Any] = None, None
+        self._known_shapes: tuple[Any, Any] = (None, None)
         if role == "fwd":
             self._call_fwd = self._forward.call_fwd if plan.bound or plan.keywords else self.function
             self.result_dtypes = [spec.dtype for spec in outputs] + [np.dtype(object)] * definition.saves
