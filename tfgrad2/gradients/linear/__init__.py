@@ -87,7 +87,7 @@ class LinearOp(CustomOp):
         def grad(op: Op, dy: Any) -> Any:
             behaviour = operator.on_complex
             if behaviour is not None and dy.dtype.is_complex and behaviour.has_real_values(is_adjoint):
-                dy = tf.cast(tf.math.real(dy), dy.dtype)
+                dy = (dy + tf.math.conj(dy)) / 2  # Its real part. The gradient of a cast would log a warning.
             dx = self.adjoint(dy)
             if not op.inputs[0].dtype.is_complex:
                 return tf.math.real(dx)
