@@ -136,7 +136,7 @@ class Kernel:
         for operand in operands:
             if type(operand) is ndarray and operand.nbytes <= COPIED_BYTES:  # `shielded`, without the call.
                 operand = operand.copy("K")
-                operand.setflags(False)
+                operand.setflags(False)  # type: ignore[call-arg]
             else:
                 operand = arrays.shielded(operand)
                 has_views = has_views or operand.base is not None
@@ -146,7 +146,7 @@ class Kernel:
             return self._on_views(given, shapes, leading)
         return self._run(self, given, shapes, leading)
 
-    def _on_views(self, views: list[Any], shapes: list[Shape], leading: Leading) -> list[Any]:
+    def _on_views(self, views: list[Any], shapes: list[Any], leading: Leading) -> list[Any]:
         """LAPACK, ctypes and `ufunc.at` ignore the read-only flag, so only trusted code gets a view."""
         writes = self.plan.definition.writes
         copies = {
@@ -160,7 +160,7 @@ class Kernel:
         writes.note(self.role, {place: (views[place], copy) for place, copy in copies.items()})
         return found
 
-    def _run_fwd(self, inputs: list[Any], shapes: list[Shape], leading: Leading) -> list[Any]:
+    def _run_fwd(self, inputs: list[Any], shapes: list[Any], leading: Leading) -> list[Any]:
         known, expected = self._known_shapes
         if shapes != known or leading or self._compute_dtype is not None:
             inputs = inputs[: self._inputs_end]
@@ -178,7 +178,7 @@ class Kernel:
             found.append(saved.box(saved.Saved([found.pop()], inputs, writes)))
         return found
 
-    def _run_derivative(self, operands: list[Any], shapes: list[Shape], leading: Leading) -> list[Any]:
+    def _run_derivative(self, operands: list[Any], shapes: list[Any], leading: Leading) -> list[Any]:
         known, expected = self._known_shapes
         given = operands
         if shapes != known or leading:
