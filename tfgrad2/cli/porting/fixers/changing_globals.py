@@ -18,7 +18,7 @@ _TEXT = (
 )
 _OWN_STATE = (
     "The gradient changes the global `{}`, and reads it. If its result depends on that, `compare` cannot "
-    "prove it: turn this line off while you record and compare."
+    "prove it: hold the value still while you record and compare."
 )
 
 
