@@ -56,7 +56,7 @@ def Defun(*input_types: Any, **kwargs: Any) -> Callable[[Function], Function]:
     @unconverted
     def decorate(func: Function) -> Function:
         defun = _tf.stock_defun(*input_types, **kwargs)(func)
-        defun.__class__ = _for_every_mode(type(defun))
+        defun.__class__ = _for_every_mode(defun.__class__)
         return defun
 
     return decorate
@@ -93,11 +93,14 @@ def call(stock_call: Function, defun: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _stock_is_right() -> bool:
-    """Whether only `tf.gradients` can differentiate this call. `tf.vectorized_map` fails on a stock Defun."""
+    """Whether this call goes straight into a TF1 graph, where only `tf.gradients` can differentiate it.
+
+    On 2.0 the body of a `while_loop` drops `python_grad_func`, and `tf.vectorized_map` fails on any Defun.
+    """
     recording = tape.RECORDING.api
     if recording is None or recording.could_record():
         return False
-    return graph_state.in_v1_graph() and not vectorize.in_pattern()
+    return not graph_state.current().building_function and not vectorize.in_pattern()
 
 
 def _inputs(parts: _tf.DefunParts, args: tuple[Any, ...]) -> list[Any]:

@@ -110,6 +110,16 @@ def _member(module: Any, name: str) -> Any:
         return _ABSENT
 
 
+def _submodule(name: str, old_name: str) -> Any:
+    """What importing `name` gives on TensorFlow 2, once its parent is imported."""
+    is_moved = any(prefix in tf1_names.MOVED for prefix in tf1_names.prefixes(old_name))
+    if old_name.startswith("tensorflow.python.") and old_name in sys.modules and not is_moved:
+        return sys.modules[old_name]  # On 2.0, the attribute `tensorflow.python.ops` is another module.
+    parent_name, _, last = name.rpartition(".")
+    parent = sys.modules[parent_name]
+    return getattr(parent, last, None) if isinstance(parent, Namespace) else _member(parent, last)
+
+
 class _Importer:
     """Makes `import tfgrad2.tf1.a.b` give the attribute `a.b`, and on TF 1.15 the module `tensorflow.a.b`."""
 
@@ -117,12 +127,7 @@ class _Importer:
         if not name.startswith(f"{v1_imports.TF1}."):
             return None
         old_name = v1_imports.old_name(name)
-        if _tf.IS_TF1:
-            module = importlib.import_module(old_name)
-        else:
-            parent_name, _, last = name.rpartition(".")
-            parent = sys.modules[parent_name]
-            module = getattr(parent, last, None) if isinstance(parent, Namespace) else _member(parent, last)
+        module = importlib.import_module(old_name) if _tf.IS_TF1 else _submodule(name, old_name)
         if isinstance(module, types.ModuleType):
             spec = importlib.machinery.ModuleSpec(name, self)  # type: ignore[arg-type]
             spec.loader_state = module
