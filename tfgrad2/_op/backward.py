@@ -19,7 +19,10 @@ NumPy      given     an error              `jvp`
 `tf_fn`    given     TensorFlow's own      TensorFlow's own in reverse mode; `jvp` in forward mode
 =========  ========  ====================  =================================================================
 
-In eager code, the saved object of NumPy code is no tensor. It travels beside the values, in the list `boxes`.
+The cached backward pass of a nested function serves both modes, so it cannot switch to `jvp`. Its transpose
+is tested against `jvp` instead.
+
+In eager code, the object that NumPy code saves is not a tensor. The list `boxes` holds it, in a 0-d array.
 """
 
 from __future__ import annotations
@@ -50,14 +53,15 @@ def backward(
 ) -> list[Any]:
     """A gradient or None for each of `linked`, which is the op's inputs and then its saved tensors.
 
-    `skipped` holds the indices of the inputs that the tape does not watch.
+    `purpose` is why TensorFlow builds this pass. `skipped` holds the indices of the unwatched inputs.
     """
-    # A pass that may be transposed, or that is being recorded for a proof, needs all its gradients.
+    # A pass that may be transposed, or that `tfgrad2 record` or `compare` observes, needs all its gradients.
     if skipped and purpose is Purpose.REVERSE and observers.of_ops is None:
         plan = plan.skipping(skipped)
     count, definition = len(plan.float_inputs), plan.definition
     inputs, saved = linked[:count], linked[count:]
     if saved and definition.saves_object and not is_eager(saved[0]):
+        # In a graph the saved object is a handle. Keep the object alive until the backward pass runs.
         saved = [numpy_call.pinned(plan.name, saved[0])]
     values = [*inputs, *outputs, *saved]
     if observers.of_ops is None or purpose is Purpose.DUMMY:
@@ -70,6 +74,7 @@ def backward(
 
 
 def _call_again(plan: Plan, *inputs: Any) -> Any:
+    """Apply the op to other flat inputs, for an observer."""
     in_axes = None if plan.axes is None else plan.definition.in_axes
     return plan.apply(in_axes, *structure.unflatten(plan.inputs, inputs))
 
@@ -82,7 +87,7 @@ def _gradients(plan: Plan, values: list[Any], boxes: list[Any], dys: list[Any], 
         found = _run(plan, "grad", values + boxes + dys)
     elif graph_state.in_stored_gradient():
         found = _gradients_for_a_saved_model(plan, values, dys)
-    elif purpose is Purpose.DUMMY:  # Only the transpose will be used, so zeros can stand in for grad.
+    elif purpose is Purpose.DUMMY:  # Forward mode uses only the transpose, so zeros stand in for grad.
         zeros = [tf.zeros_like(x) for x, is_float in zip(values, plan.float_inputs) if is_float]
         found = _with_tangents_for_dys(plan, zeros, values, boxes, dys)
     elif "grad" in plan.definition.callbacks:
@@ -93,7 +98,7 @@ def _gradients(plan: Plan, values: list[Any], boxes: list[Any], dys: list[Any], 
 
 
 def _run(plan: Plan, role: str, operands: list[Any]) -> list[Any]:
-    """Run "grad" or "jvp". The operands and the results are those of a `Kernel`."""
+    """Run "grad" or "jvp". The operands are the values, the boxes, and then the dys or the tangents."""
     module = numpy_call if role in plan.definition.callbacks else tensor_call
     return module.derivative(plan, role, operands)
 
@@ -103,25 +108,26 @@ def _run_guarded(plan: Plan, role: str, operands: list[Any]) -> list[Any]:
     if role not in plan.definition.callbacks:
         return _run(plan, role, operands)
     problem = guard.error(plan.name, role)
-    # The callback's own gradient can be the error. A SavedModel would not hold that, but needs a link.
+    # Make the error the gradient of the callback's op, which adds no op. A SavedModel would lose that
+    # gradient, so an exported op gets a separate guard.
     if plan.definition.export_name is None and guard.can_refuse_on_op():
         return numpy_call.derivative(plan, role, operands, problem)
     return guard.refuse(plan.name, problem, _run(plan, role, operands), operands)
 
 
 def _gradients_for_a_saved_model(plan: Plan, values: list[Any], dys: list[Any]) -> list[Any]:
-    """A stored gradient function cannot hold `jvp`. Once loaded, it must not be transposed in its place."""
+    """Run `grad` in a SavedModel's gradient. That cannot hold `jvp`, so with one, transposing is an error."""
     if plan.definition.jvp is not None:
         dys = guard.refuse(plan.name, guard.error(plan.name, "stored"), dys, dys)
     return _run_guarded(plan, "grad", values + dys)
 
 
 def _numpy_gradients(plan: Plan, values: list[Any], boxes: list[Any], dys: list[Any]) -> list[Any]:
-    """The first two rows of the table."""
+    """The gradients from a NumPy `grad`: the first two rows of the module's table."""
     if plan.definition.jvp is None:
         return _run_guarded(plan, "grad", values + boxes + dys)
-    # The gate is a scalar between the gradients and the values, whose own gradient is the error. Forward mode
-    # asks for no derivative for the values, so it does not reach the gate.
+    # A second derivative for the values passes through the scalar `gate`, which raises unless the cotangents
+    # are all zero. Forward mode differentiates only for the dys, so it never reaches the gate.
     (gate,) = guard.refuse(plan.name, guard.error(plan.name, "grad beside jvp"), [tf.zeros([])], values)
     gradients = _run(plan, "grad", values + boxes + dys)
     return _with_tangents_for_dys(
@@ -130,10 +136,10 @@ def _numpy_gradients(plan: Plan, values: list[Any], boxes: list[Any], dys: list[
 
 
 def _tf_fn_gradients(plan: Plan, values: list[Any], dys: list[Any], purpose: Purpose) -> list[Any]:
-    """The last two rows of the table."""
+    """The gradients from a `tf_fn`: the last two rows of the module's table."""
     if purpose is Purpose.REVERSE:
         return _run(plan, "grad", values + dys)
-    # This is the backward pass of a function, which TensorFlow may transpose.
+    # This is the backward pass of a `tf.function`, a `cond` or a loop, which TensorFlow may transpose.
     with tape.beside_forward_mode():
         if purpose is Purpose.FORWARD and plan.definition.jvp is not None:
             found = _run(plan, "grad", values + [tf.stop_gradient(dy) for dy in dys])
@@ -154,14 +160,14 @@ def _with_tangents_for_dys(
 ) -> list[Any]:
     """The same gradients, whose derivative for the dys is now computed by `_tangents`.
 
-    Their derivative for the values goes on through the tensors `toward_values`, which get `send(cotangents)`.
-    A dummy pass has no such tensors.
+    Their derivative for the values passes through the tensors `toward_values`, whose cotangents are
+    `send(cotangents)`. A `DUMMY` pass has no such tensors: its gradients are constant zeros.
     """
     start, end = len(toward_values), len(toward_values) + len(values)
 
     def derivative(linked: list[Any], outputs: list[Any], cotangents: list[Any], purpose: Purpose) -> Any:
         values, dys = linked[start:end], linked[end:]
-        if start == 0 and purpose is Purpose.DUMMY:  # An outer accumulator has met the dummy's zeros.
+        if start == 0 and purpose is Purpose.DUMMY:  # An outer accumulator wants the tangent of those zeros.
             return [None] * len(values) + [tf.zeros_like(dy) for dy in dys]
         cotangents = list(map(dense, cotangents, outputs))
         return [*send(cotangents), *[None] * len(values), *_tangents(plan, values, boxes, cotangents, dys)]
@@ -176,12 +182,13 @@ def _tangents(plan: Plan, values: list[Any], boxes: list[Any], tangents: list[An
         return refusal.zeros_or_error(guard.error(plan.name, "grad"), like, tangents, plan.compiled)
     if "jvp" in definition.callbacks:
         return _run_guarded(plan, "jvp", values + boxes + tangents)
-    # The running accumulator does not see these copies, so it will not follow the user's code in a circle.
+    # The running accumulator has no tangents for these copies, so it does not recurse into the user's code.
     values, tangents = ([tf.identity(tensor) for tensor in tensors] for tensors in (values, tangents))
     with tape.beside_forward_mode():
         if definition.jvp is not None:
             return _run(plan, "jvp", values + tangents)
         found, is_wrong = transpose.of(lambda dys: _run(plan, "grad", values + dys), like, tangents)
+        # Adding `zeros` raises if the transpose has failed its test and any tangent is not zero.
         alarm = [is_wrong * tf.stop_gradient(refusal.signal(tangents))]
         zeros = refusal.zeros_or_error(guard.error(plan.name, "nonlinear"), like, alarm, plan.compiled)
         return [tangent + zero for tangent, zero in zip(found, zeros)]
@@ -200,7 +207,8 @@ def _with_tested_transpose(
 
     def derivative(linked: list[Any], outputs: list[Any], cotangents: list[Any], purpose: Purpose) -> Any:
         cotangents = list(map(dense, cotangents, outputs))  # They pass on to the gradients unchanged.
-        if built_for is Purpose.SHARED and purpose in (Purpose.REVERSE, Purpose.SHARED):  # A second order.
+        # A second derivative in reverse mode is not a transposition, so it needs no test.
+        if built_for is Purpose.SHARED and purpose in (Purpose.REVERSE, Purpose.SHARED):
             return cotangents + [None] * (len(linked) - start)
         values, like = [tf.stop_gradient(value) for value in linked[start:end]], linked[end:]
         jvp = (lambda tangents: _run(plan, "jvp", values + tangents)) if has_jvp else None

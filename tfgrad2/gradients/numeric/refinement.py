@@ -9,8 +9,9 @@ for an entry ends in one of four ways:
 - The step cannot shrink any further. Unless the last estimates were close, the entry has not settled: it
   keeps the default step's estimate, and the caller warns.
 
-All entries of a block are searched at once, so each condition below is an array with one bool per entry.
-No entry's result depends on another's.
+A block is a part of the Jacobian, with a row per probe and a column per output element. Its entries are
+searched at once, so each condition below is an array with one bool per entry. No entry's result depends on
+another's.
 """
 
 from __future__ import annotations
@@ -27,14 +28,14 @@ from tfgrad2.gradients.numeric.moves import Moves
 # both be multiples of a function's period.
 _RATIO = 2 + 3**0.5
 _MOST_STEPS = 80
-# A step ends up too short to change its input, except an input of zero. There this fraction of the default
-# step is the shortest.
+# The search stops when the step is too short to change the input. An input of zero has no such limit, so
+# there it stops at this fraction of the default step.
 _SHORTEST_AT_ZERO = 1e-13
 # Estimates within this relative gap are "close": good enough where noise allows nothing better.
 _CLOSE = 0.01
 # A slope that falls like a power of the step for this many steps in a row is zero, as for x**3 at 0.
 _FALLS_TO_ZERO = 5
-# A step that is longer by this factor changes a smooth output, but rarely one that is rounded.
+# A step that is longer by this factor gives a smooth output a new value, but rarely a rounded one.
 _SLIGHTLY_LONGER = 1.003
 _ESTIMATES_IN_MESSAGE = 4
 
@@ -60,6 +61,7 @@ class Refined(NamedTuple):
     """A block of slopes. One that did not settle has the default step's value, and an infinite error."""
 
     slopes: Array
+    #: A bound on each slope's error; zero where there is no search, as with the user's own `step=`.
     errors: Array
     #: The slopes at the first few steps, for a message.
     history: list[Array]
@@ -77,9 +79,10 @@ class Refiner:
         self._magnitudes = step_check.magnitudes(problem, value)
 
     def __call__(self, sources: Array) -> Refined:
-        """The slopes of one block. `sources` gives the input place of each entry."""
+        """The slopes of one block. `sources` holds, for each entry, its input's index in `problem.x`."""
         first = self._estimate(sources, 1.0)
         slopes, history = first.slope.copy(), [first.slope]
+        # Search where the user gave no step, and the output's derivative is asked for or is not finite.
         pending = self._adjustable[sources] & (self._used | ~np.isfinite(slopes))
         errors = np.where(pending, np.inf, 0.0)
         abs_x, epsilon = np.abs(self._problem.x[sources]), self._epsilons[sources]
@@ -95,9 +98,10 @@ class Refiner:
             pair = _Pair(longer, shorter, abs_x, epsilon, inner_rounding)
             settled, found = search.judge(pair, is_first=count == 1)
 
-            still = pending & ~settled & (shorter.above == 0) & (shorter.below == 0)
-            if still.any():
-                is_flat = still & search.can_see_zero(shorter)
+            # An output that no longer changes ends its search: it is flat, or rounding hides its slope.
+            unchanged = pending & ~settled & (shorter.above == 0) & (shorter.below == 0)
+            if unchanged.any():
+                is_flat = unchanged & search.can_see_zero(shorter)
                 if (is_flat & search.moved_at_first).any():
                     is_rounded = self._is_rounded(sources, longer, _RATIO ** (1 - count))
                     is_flat &= ~(search.moved_at_first & is_rounded)
@@ -105,7 +109,7 @@ class Refiner:
 
             settled &= pending
             slopes[settled], errors[settled] = found[settled], pair.error[settled]
-            pending &= ~(settled | still)
+            pending &= ~(settled | unchanged)
             # The other entries get the best answer so far, in case this step was their last.
             has_candidate = np.isfinite(search.candidate)
             np.copyto(slopes, np.where(has_candidate, search.candidate, first.slope), where=pending)
@@ -137,8 +141,8 @@ class Refiner:
     def _inner_rounding(self, sources: Array, estimate: Estimate, generous: bool) -> Array:
         """The error in a slope from rounding inside the function, which acts like an error in the input.
 
-        The default step gets a `generous` allowance: the function may hold terms as large as the input's
-        scale and as a typical output, even where this input and this output are near zero.
+        The first pair, which tests the default step, gets a `generous` allowance: the function may hold terms
+        as large as the input's scale and as a typical output, even where this input and output are near zero.
         """
         epsilon, size = self._epsilons[sources], np.abs(estimate.slope)
         if not generous:
@@ -147,7 +151,7 @@ class Refiner:
         return 4 * epsilon * (self._magnitudes + change_over_scale) / estimate.width
 
     def _is_rounded(self, sources: Array, estimate: Estimate, fraction: float) -> Array:
-        """Where a step slightly longer than that of `estimate` changes the output by just the same amount."""
+        """Where the output moves in stairs: a step slightly longer than `estimate`'s gives the same value."""
         again = self._estimate(sources, _SLIGHTLY_LONGER * fraction)
         same_above = (again.above == estimate.above) & (estimate.above != 0)
         return same_above | ((again.below == estimate.below) & (estimate.below != 0))
@@ -159,6 +163,7 @@ class _Pair:
     Attributes:
         size: The absolute slope at the shorter step.
         drift: The slope at the shorter step, less that at the longer one. `gap` is its absolute value.
+        slope_change: The absolute value of `shorter.slope_change`.
         tolerance: The relative gap within which two slopes agree.
         rounding: The gap that rounding alone can cause.
         error: A bound on the error of the slope, if the search ends here.
@@ -193,7 +198,7 @@ class _Pair:
         return self.slope_change <= allowed + np.minimum(2 * self.rounding, _CLOSE * self.size)
 
     def is_on_kink(self) -> Array:
-        """`x` is exactly on a kink: both steps give the same slope, and its change to within a tenth."""
+        """`x` is exactly on a kink: both steps give the same slope, and `slope_change` within a tenth."""
         before = np.abs(self.longer.slope_change)
         same_change = (self.slope_change >= 0.9 * before) & (self.slope_change <= 1.1 * before)
         same_slope = self.gap <= self.rounding + (self.abs_x == 0) * self.tolerance * self.size
@@ -223,7 +228,7 @@ class _Search:
         self._falls = np.zeros(shape, int)  # How many steps in a row have made the slope smaller.
 
     def judge(self, pair: _Pair, is_first: bool) -> tuple[Array, Array]:
-        """Where the slope has settled, and its value there."""
+        """Where the slope has settled, and its value there. Call once per step: this updates the state."""
         longer, shorter = pair.longer, pair.shorter
         changes = np.fmax(np.abs(longer.above), np.abs(longer.below))
         self._steepest = np.fmax(self._steepest, np.where(np.isfinite(changes), changes / longer.width, 0.0))
@@ -280,7 +285,7 @@ class _Search:
         return no_slope & (pair.slope_change > 0) & (pair.straightens() | pair.is_on_kink())
 
     def _keeps_falling(self, pair: _Pair) -> Array:
-        """Count the steps in which the slope fell like a power of the step, up to the seventh."""
+        """Count this step. Return where the slope keeps falling like `step**p`, for a power p below 7."""
         factor = pair.shorter.slope / pair.longer.slope
         self._falls = np.where((factor > _RATIO**-7) & (factor < 0.9), self._falls + 1, 0)
         return (self._falls >= _FALLS_TO_ZERO) & ~pair.straddles_zero()
