@@ -22,7 +22,8 @@ LAYERS = [
     "routes",
     "shapes",
     "_tf",
-    "op _base",
+    "op",
+    "_base",
     "errors",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
