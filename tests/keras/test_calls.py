@@ -202,3 +202,9 @@ def test_the_advice_for_a_forward_that_calls_a_layer_works():
         y = op(X, layer.weights)
     assert_close(y, [[3]])
     assert_close(tape.gradient(y, layer.kernel), [[5], [5]])
+
+
+def test_a_layer_class_shows_its_constructors_arguments():
+    assert list(OpLayer.__signature__.parameters) == ["op", "weights", "kwargs"]
+    assert list(GradientReversal.__signature__.parameters) == ["scale", "kwargs"]
+    assert not hasattr(GradientReversal(), "__signature__")

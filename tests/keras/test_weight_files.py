@@ -53,6 +53,26 @@ def test_earlier_files_load(keras, kind, earlier):
         assert weights_of(wrapper) == WEIGHTS, suffix
 
 
+def test_an_earlier_file_of_a_subclass_with_one_layer(keras, tmp_path):
+    class OneLayer(keras.Model):
+        def __init__(self, value):
+            super().__init__()
+            self.unit = keras.layers.Dense(
+                1, use_bias=False, kernel_initializer=keras.initializers.Constant(value)
+            )
+
+        def call(self, x):
+            return self.unit(x)
+
+    source, target = (wrap(OneLayer(value)) for value in (2, 0))
+    for wrapper in source, target:
+        wrapper(tf.ones((1, 1)))
+    path = str(tmp_path / "model.weights.h5")
+    keras.Model.save_weights(source, path)  # Keras's own method, which is what earlier releases ran.
+    target.load_weights(path)
+    assert weights_of(target) == [[[2]]]
+
+
 def test_loading_that_skips_mismatches_reads_both_layouts(keras, earlier):
     suffix, options = (".weights.h5", {}) if is_keras_3(keras) else (".h5", {"by_name": True})
     save(trained(keras, "functional"), earlier / f"plain{suffix}")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Mapping, Sequence, TypeVar
 import tensorflow as tf
 
 from tfgrad2._base import structure
+from tfgrad2._base.user_functions import signature_of
 from tfgrad2._tf import graph_state
 from tfgrad2._tf.autograph import unconverted
 from tfgrad2._tf.tensors import node_name
@@ -32,6 +33,15 @@ Class = TypeVar("Class", bound=type)
 _HOW_TO_CHOOSE_KERAS = (
     "tfgrad2.keras follows tf.keras; to make that tf_keras, set TF_USE_LEGACY_KERAS=1 before importing"
 )
+
+
+class _ConstructorSignature:
+    """A class's `__signature__`. Without it, `help` and Sphinx show that of Keras's `__new__`."""
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        if instance is not None:
+            raise AttributeError("__signature__")
+        return signature_of(functools.partial(owner.__init__, None))
 
 
 class OpLayer(_Layer):
@@ -58,6 +68,7 @@ class OpLayer(_Layer):
         UnsupportedError: If Keras 3 has a backend other than TensorFlow.
     """
 
+    __signature__ = _ConstructorSignature()
     _package: str
 
     def __init__(self, op: Any, weights: Mapping[str, Any] | None = None, **kwargs: Any) -> None:

@@ -128,12 +128,12 @@ def _is_nested(path: str, model: Any, by_name: bool) -> bool:
 def _is_nested_by_class(groups: Any, model: Any) -> bool:
     """Likewise for a file of Keras 3, whose groups are `layers/CLASS/layers/CLASS` and so on.
 
-    A model may itself have one layer, of its own class. So follow the only layers all the way down.
+    A model whose only layer is of its own class has such a group already, so the levels are counted.
     """
-    chain = [model]
-    while len(getattr(chain[-1], "layers", ())) == 1:
-        chain.append(chain[-1].layers[0])
-    wrapped = "".join(f"layers/{type(layer).__name__}/" for layer in chain).lower().replace("_", "")
+    kind, depth = type(model), 1
+    while [type(layer) for layer in model.layers] == [kind]:
+        model, depth = model.layers[0], depth + 1
+    nested = f"layers/{kind.__name__}/".lower().replace("_", "") * depth
     paths = [f"{group.strip('/')}/".replace("_", "") for group in groups]
     top = {path.split("/")[1] for path in paths if path.startswith("layers/")} - {""}
-    return len(top) == 1 and any(path.startswith(wrapped) for path in paths)
+    return len(top) == 1 and any(path.startswith(nested) for path in paths)
