@@ -37,7 +37,7 @@ model = tf.keras.Sequential(
         tf.keras.Input((SIZE, SIZE, 1)),
         convolution("edges", 8, 1, "relu"),
         convolution("parts", 16, 2, "relu"),
-        convolution("shapes", 24, 2, tf.compat.v2.nn.swish),
+        convolution("shapes", 24, 2, "swish" if hasattr(tf.keras.activations, "swish") else "relu"),
         tf.keras.layers.GlobalAveragePooling2D(),
         tf.keras.layers.Dense(2, use_bias=False, kernel_initializer="zeros"),
     ]
@@ -116,7 +116,7 @@ def leaking_layers(model, both, label):
 
 
 # LRP. A tensor's relevance is its value times its gradient; the plain gradient is then the rule LRP-0.
-GAMMA = {"edges": 10.0, "parts": 0.25}
+GAMMA = {"edges": 10.0, "parts": 0.25, "shapes": 0.0}
 
 
 def lrp_gamma(op, dy):
@@ -129,9 +129,12 @@ def lrp_gamma(op, dy):
     return tape.gradient(z, x, tf.math.divide_no_nan(dy * op.outputs[0], z)), None
 
 
-lower = tfgrad2.override_gradients({"Conv2D": lrp_gamma}, within=list(GAMMA), strict=True)
-gate = tfgrad2.override_gradients({"silu": lambda op, dy: dy * tf.sigmoid(op.inputs[0])}, strict=True)
-lrp_model = tfgrad2.keras.with_overrides(tfgrad2.keras.with_overrides(model, lower), gate)
+def lrp_swish(op, dy):
+    """Swish is x * sigmoid(x). The gate takes no share of the relevance."""
+    return dy * tf.sigmoid(op.inputs[0])
+
+
+lrp_model = tfgrad2.keras.with_overrides(model, {"Conv2D": lrp_gamma, "silu": lrp_swish})
 
 
 def tiles(maps):

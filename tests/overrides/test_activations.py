@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import tfgrad2
 from tests.overrides.support import gradient, tape_gradient, traced, triple, under
+from tests.overrides.test_extent import recomputed
 from tests.support import TF, raises
 from tfgrad2.overrides._tf import patches
 from tfgrad2.testing import list_ops, run
@@ -25,6 +26,9 @@ SLOPES = {
 CURVATURE = SIGMOID * (1 - SIGMOID) * (2 + X * (1 - 2 * SIGMOID))  # Of silu.
 
 
+defun_swish = pytest.mark.skipif(TF == (2, 0), reason="swish is a Defun, which fails in eager code")
+
+
 def silu(x):
     return tf.compat.v2.nn.swish(x)
 
@@ -38,6 +42,7 @@ def close(found, expected):
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
 
 
+@defun_swish
 @pytest.mark.parametrize("name", SLOPES)
 def test_rule_sees_one_op(overridden, mode, name):
     function, seen = activation(name), set()
@@ -98,7 +103,7 @@ BODIES = {
     "loop": lambda x: tf.while_loop(lambda i, y: i < 1, lambda i, y: (i + 1, silu(y)), (0, x))[1],
     "function": traced(silu),
     "vectorized": lambda x: tf.transpose(tf.vectorized_map(silu, tf.transpose(x))),
-    "recomputed": lambda x: tf.recompute_grad(silu)(x),
+    "recomputed": lambda x: recomputed(silu, x),
 }
 
 
@@ -128,6 +133,7 @@ def test_forward_mode_is_refused():
         under({"silu": triple}, silu)(x)
 
 
+@defun_swish
 def test_stored_function_is_reported():
     stored = traced(lambda x: tf.nn.relu(silu(x))).get_concrete_function(tf.constant(X))
     with pytest.warns(tfgrad2.OverrideWarning, match="silu matched no op: a concrete function"):
@@ -190,6 +196,7 @@ class TestGuided:
         close(gradient(deconvolved(function), X, dy=DY), np.maximum(DY, 0))
 
     @pytest.mark.parametrize("wrap", [lambda f: f, traced], ids=["eager", "traced"])
+    @defun_swish
     def test_missed_is_named(self, name, wrap):
         inner = activation(name)
         function = wrap(lambda x: inner(tf.nn.relu(x)))

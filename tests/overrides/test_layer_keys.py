@@ -9,6 +9,7 @@ import tensorflow as tf
 import tfgrad2
 from tests.overrides.support import gradient, tape_gradient, traced, triple, under
 from tests.support import raises
+from tfgrad2._tf.autograph import unconverted
 from tfgrad2.testing import list_ops, run
 
 pytestmark = pytest.mark.usefixtures("control_flow_v2")
@@ -22,7 +23,7 @@ class Apply(Layer):
         super().__init__()
         self.function = function
 
-    @tf.autograph.experimental.do_not_convert()
+    @unconverted
     def call(self, inputs):
         return self.function(inputs)
 
@@ -77,6 +78,18 @@ def test_weights_in_a_tf1_graph(resource):
         session.run(weight.initializer)
         dx, dweight = session.run(tf.gradients(y, [x, weight]))
     assert (dx.tolist(), dweight) == ([[6, 6]], 3)
+
+
+def test_model_that_is_built_in_a_tf1_graph_does_not_take_the_rule_for_a_layer():
+    layers = [Apply(tf.square), Apply(tf.negative)]
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x = tf.constant(X)
+        with tfgrad2.override_gradients({Apply: triple}):
+            given = tf.keras.Input((2,))
+            model = tf.keras.Model(given, layers[1](layers[0](given)))
+            y = model(x)
+        assert model.layers[1:] == layers
+        assert session.run(tf.gradients(y, x))[0].tolist() == [[-18, -36]]
 
 
 USES = {
@@ -190,7 +203,7 @@ def test_fit_through_a_cross_entropy(keras):
         history = under(rules, model.fit)(X, np.float32([[0, 1]]), verbose=0).history
         return [history["loss"][0], *(old - new for old, new in zip(before, model.get_weights()))]
 
-    loss, first, head = steps({})
+    loss, first, head = steps({"silu": None})
     for found, expected in zip(steps({keras.layers.Dense: triple, "silu": triple}), (loss, 9 * first, head)):
         np.testing.assert_allclose(found, expected, rtol=1e-4)
 

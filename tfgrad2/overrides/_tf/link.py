@@ -105,7 +105,8 @@ def around_layer(rule: Override, op: WholeOp, call: patches.HookedCall, run: Cal
         linked = _attach(rule, op, raw, inputs, closed, watcher.vjp)
         for old, new in zip(outputs, linked):
             _copy_mask(old, new)
-            if hasattr(old, "_keras_logits"):
+            _take_place_in_model(op.instance, old, new)
+            if hasattr(old, "_keras_logits") or (_is_local(old) and old.op.type in logits.OP_TYPES):
                 logits.carry_over(old, new, watcher.probabilities(old))
         remaining = iter(linked)
         return _map_tensors(lambda _: next(remaining), result)
@@ -206,6 +207,18 @@ def _copy_mask(old: Any, new: Any) -> Any:
     if getattr(old, "_keras_mask", None) is not None:
         new._keras_mask = old._keras_mask
     return new
+
+
+def _take_place_in_model(layer: Any, old: Any, new: Any) -> None:
+    """In a TF1 graph, Keras 2 builds models from real tensors, and would make a layer of the link."""
+    history = getattr(old, "_keras_history", None)
+    if history is None or history[0] is not layer:
+        return
+    new._keras_history, node = history, layer._inbound_nodes[history[1]]
+    name = "outputs" if "outputs" in vars(node) else "output_tensors"  # Renamed in 2.3.
+    setattr(node, name, _map_tensors(lambda y: new if y is old else y, getattr(node, name)))
+    if hasattr(node, "flat_output_ids"):
+        node.flat_output_ids = [str(id(y)) for y in tf.nest.flatten(node.outputs)]
 
 
 def _seeded(outputs: Sequence[Any], dys: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -319,7 +332,7 @@ class _EagerWatcher:
 
 def hook_records() -> None:
     """Show the watchers what is recorded by hand: calls of functions, and custom gradients."""
-    module = patches.find("pywrap_tfe") or patcher.private("pywrap_tensorflow")
+    module = patches.find("eager.tape:pywrap_tfe") or patcher.private("eager.tape:pywrap_tensorflow")
     for name, position in _RECORDERS.items():
         if hasattr(module, name):
             patches.FOR_LAYERS.add(patcher.Patch(module, name, functools.partial(_showing_inputs, position)))

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfgrad2._tf import patcher
-from tfgrad2.overrides._tf import matching, op_tables, patches
+from tfgrad2.overrides._tf import matching, op_tables, patches, tags
 from tfgrad2.overrides._tf.state import using, warn
 
 OP_TYPES = ("Sigmoid", "Softmax")
@@ -54,7 +54,8 @@ def patch_losses() -> None:
 def carry_over(probabilities: Any, linked: Any, op_type: str | None) -> None:
     """Let a loss find the logits behind a layer's output, and still go through the rule for that layer."""
     if op_type is not None:
-        linked._keras_logits = probabilities._keras_logits
+        if hasattr(probabilities, "_keras_logits"):  # Without it, Keras goes by the graph op.
+            linked._keras_logits = probabilities._keras_logits
         matching.mark(linked, matching.Source(op_type, False))
         patch_losses()
 
@@ -84,7 +85,7 @@ def _loss(stock: Callable[..., Any], op_type: str) -> Callable[..., Any]:
         if matching.source_of(producer) is not None:
             logits = getattr(output, "_keras_logits", None)
             if logits is None and not from_logits and _goes_by_op(stock, output, producer, op_type):
-                logits = producer.op.inputs[0]
+                logits = _unlinked(producer).op.inputs[0]
             if logits is not None:
                 output, from_logits = _through_rule(logits, producer, op_type), True
         return stock(target, output, from_logits, *args, **kwargs)
@@ -97,8 +98,14 @@ def _goes_by_op(loss: Any, output: Any, producer: Any, op_type: str) -> bool:
     code = inspect.unwrap(loss).__code__
     if "_keras_history" in code.co_consts and hasattr(output, "_keras_history"):
         return False
-    source = producer if "_backtrack_identity" in code.co_names else output
+    source = _unlinked(producer if "_backtrack_identity" in code.co_names else output)
     return getattr(getattr(source, "op", None), "type", None) == op_type
+
+
+def _unlinked(tensor: Any) -> Any:
+    """A layer's own output, for the copy that carries its rule in a graph."""
+    is_link = tags.LINK in getattr(getattr(tensor, "op", None), "name", "").rpartition("/")[2]
+    return tensor.op.inputs[tensor.value_index] if is_link else tensor
 
 
 def _through_rule(logits: Any, probabilities: Any, expected: str) -> Any:
