@@ -6,6 +6,7 @@ import pytest
 
 from tests.legacy import sites
 from tests.legacy.conftest import HERE
+from tests.support import TF
 from tfgrad2.cli import main
 
 #: Written on TF 1.15.5 by `tfgrad2 record FILE sites.py graph NAMES`. Never write them again.
@@ -23,7 +24,6 @@ PORTS = {
 IN_EVERY_MODE = [
     "weight:right:multiply",
     "weight:wrong:sign",
-    "loop:right:map",
     "layers:right:function",
     "layers:wrong:one lost",
     "callback:wrong:forward",
@@ -64,6 +64,12 @@ def test_the_verdict_of_a_port(check, port):
 @pytest.mark.parametrize("port", IN_EVERY_MODE)
 def test_the_verdict_in_every_mode(check, port, mode):
     check(port, mode)
+
+
+def test_a_loop_body_counts_once(check, mode):
+    if TF == (2, 0) or (TF == (1, 15) and "function" in mode):
+        pytest.skip("up to 2.0, the gradient of a loop that is built from functions can capture nothing")
+    assert check("loop:right:map", mode)["recorded_reach"] == [1]
 
 
 @pytest.mark.once
