@@ -124,6 +124,7 @@ def rounded(x, scope):
 
 OLD = {
     "weight": lambda x, w: turned(x, w, stock),
+    "towers": lambda x, w: turned(x, w, stock) + turned(2 * x, w, stock),
     "loop": lambda x, w: in_a_loop(lambda x: turned(x, w, stock), x),
     "layers": lambda x, w: layers(x, [guided(stock)] * 4),
     "callback": lambda x, w: old_cubed(x),
@@ -143,7 +144,11 @@ RIGHT = {
         "multiply": (lambda x, w: turned(x, w, gradient=lambda w, dy: -tf.multiply(dy, w)), SAME),
         "moved sign": (lambda x, w: turned(x, -w, gradient=lambda w, dy: w * dy), SAME),
         "moved schedule": (lambda x, w: turned(x, w + 1, gradient=lambda w, dy: (1 - w) * dy), SAME),
-        "merged towers": (lambda x, w: turned(tf.concat([x, x], 0), w)[:2], SAME),
+        "larger batch": (lambda x, w: turned(tf.concat([x, x], 0), w)[:2], SAME),
+    },
+    "towers": {
+        "mixed": (lambda x, w: turned(x, w) + tfgrad2.reverse_gradient(2 * x, w), SAME),
+        "merged": (lambda x, w: tf.add(*tf.split(turned(tf.concat([x, 2 * x], 0), w), 2)), FEWER),
     },
     "loop": {
         "map": (lambda x, w: in_a_loop(lambda x: turned(x, w), x), SAME),
@@ -182,6 +187,9 @@ WRONG = {
         "squared": (lambda x, w: turned(x, w, gradient=lambda w, dy: -w * w * dy), DIFFERS),
         "lost weight": (lambda x, w: tfgrad2.reverse_gradient(x), UNKNOWN),
         "frozen schedule": (lambda x, w: turned(x, 0.25), UNKNOWN),
+    },
+    "towers": {
+        "sign in one": (lambda x, w: tfgrad2.reverse_gradient(x, w) + tfgrad2.reverse_gradient(x, -w), FEWER),
     },
     "loop": {"sign": (lambda x, w: in_a_loop(lambda x: turned(x, w, gradient=tf.multiply), x), DIFFERS)},
     "layers": {

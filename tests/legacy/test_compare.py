@@ -143,9 +143,10 @@ def test_a_port_by_hand_to_with_gradient(prove, mode, factor, word):
 
 
 FLIPPED = 'with stock("Identity", lambda op, dy: -0.5 * dy): return tf.identity(x)'
+# With only four elements, a random dy often hides the difference between this rule and deconvnet.
 GUIDED = (
     'with stock("Relu", lambda op, dy: tf.nn.relu(dy) * tf.cast(op.inputs[0] > 0, dy.dtype)): '
-    "return tf.nn.relu(x)"
+    "return tf.nn.relu(tf.tile(x, [16, 1]))"
 )
 
 
@@ -157,8 +158,8 @@ GUIDED = (
         (FLIPPED, "return tfgrad2.reverse_gradient(x)", "differs"),
         (ROUNDED, "return tfgrad2.straight_through(tf.round)(x)", "same"),
         (ROUNDED, "return tfgrad2.straight_through(tf.sign)(x)", "never ran"),
-        (GUIDED, "with tfgrad2.guided_backprop(): return tf.nn.relu(x)", "same"),
-        (GUIDED, "with tfgrad2.deconvnet(): return tf.nn.relu(x)", "never ran"),
+        (GUIDED, "with tfgrad2.guided_backprop(): return tf.nn.relu(tf.tile(x, [16, 1]))", "same"),
+        (GUIDED, "with tfgrad2.deconvnet(): return tf.nn.relu(tf.tile(x, [16, 1]))", "never ran"),
     ],
     ids=["reversed", "other scale", "rounded", "other op", "guided", "other rule"],
 )

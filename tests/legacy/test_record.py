@@ -255,6 +255,16 @@ def changed(**changes):
     return save
 
 
+def with_first_sample(**changes):
+    def save(path):
+        with np.load(FORMAT_1, allow_pickle=False) as stored:
+            manifest = json.loads(stored["manifest"].tobytes())
+        manifest["rules"][0]["samples"][0].update(changes)
+        changed(manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8))(path)
+
+    return save
+
+
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("save", "fragment"),
@@ -264,10 +274,14 @@ def changed(**changes):
         (lambda path: np.savez(path, weights=np.ones(3)), "damaged"),
         (changed(manifest=np.frombuffer(b'{"rules": [{}]}', np.uint8)), "damaged"),
         (changed(manifest=np.array([{}], object)), "damaged"),
+        (with_first_sample(dys=[]), "damaged"),
+        (with_first_sample(gradients={"0": {"dtype": "float32", "shape": [], "array": None}}), "damaged"),
+        (with_first_sample(inputs=[{"dtype": "real", "shape": [], "array": None}]), "damaged"),
+        (lambda path: path.write_bytes(FORMAT_1.read_bytes().replace(b"\n", b"\r\n")), "made as text"),
         (changed(version=3), "version 3, which is newer"),
         (lambda path: changed(more=np.zeros(2**25, np.uint8))(path), "more than the 32 MiB"),
     ],
-    ids=["cut", "empty", "other", "manifest", "pickle", "newer", "large"],
+    ids=["cut", "empty", "other", "manifest", "pickle", "dys", "gradient", "dtype", "text", "newer", "large"],
 )
 def test_bad_files(command, write, tmp_path, save, fragment):
     save(tmp_path / "truth.npz")

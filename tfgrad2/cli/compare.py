@@ -17,7 +17,7 @@ from tfgrad2.cli.terminal import counted, emit, say
 
 _STATUS = (
     "Exit status: 0 the port passes; 1 a rule differs or never ran, or with --strict is anything but "
-    "'same'; 2 the program or the file failed."
+    "'same'; 2 the program or the file failed; 130 interrupted."
 )
 
 
@@ -25,13 +25,24 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     def add_options(parser: Any) -> None:
         watched.add_steps(parser)
         parser.add_argument(
-            "--strict", action="store_true", help="exit with status 1 unless every verdict is a plain 'same'"
+            "--strict",
+            action="store_true",
+            help="exit with status 1 unless every verdict is a plain 'same': also for a rule that runs in "
+            "fewer places, or is not comparable",
         )
         parser.add_argument("--patch", action="store_true", help="run the program as `tfgrad2 run` does")
-        parser.add_argument("--format", choices=["text", "json"], default="text", help="default: text")
+        parser.add_argument(
+            "--format",
+            choices=["text", "json"],
+            default="text",
+            help="json prints a list of objects with op_type, rule, scopes, verdict, detail, "
+            "recorded_reach and reach, and sends the program's output to standard error (default: text)",
+        )
 
     purpose = "Run a port, and compare its gradient rules with those that were recorded"
-    return launch.add_parser(commands, "compare", purpose, _STATUS, add_options, "a file of `tfgrad2 record`")
+    return launch.add_parser(
+        commands, "compare", purpose, _STATUS, add_options, "the .npz file that `tfgrad2 record` wrote"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -59,7 +70,7 @@ def _compare(options: argparse.Namespace, undo: contextlib.ExitStack) -> int:
     counts = collections.Counter(verdict.word for verdict in found)
     tally = "; ".join(f"{counts[word]} {word}" for word in verdicts.WORDS if word in counts)
     say(f"{counted(len(found), 'rule')}: {tally}.")
-    failures = set(verdicts.WORDS) - {verdicts.SAME} if options.strict else verdicts.FAILURES
+    failures = verdicts.STRICT_FAILURES if options.strict else verdicts.FAILURES
     return int(any(word in failures for word in counts))
 
 

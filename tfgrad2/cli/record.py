@@ -14,13 +14,21 @@ from tfgrad2.cli.launch import CommandError
 from tfgrad2.cli.proving import watched
 from tfgrad2.cli.terminal import counted, say
 
-_STATUS = "Exit status: 0 recorded, 2 the program or the file failed, or nothing was recorded."
+_STATUS = (
+    "Exit status: 0 recorded; 2 the program or the file failed, or nothing was recorded; 130 interrupted. "
+    "Only with 0 is FILE changed."
+)
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
-    purpose = "Run a TF1 program, and store samples of its overridden gradients"
+    purpose = "Run a TF1 program, and store samples of its custom gradients for `compare`"
     return launch.add_parser(
-        commands, "record", purpose, _STATUS, watched.add_steps, "the .npz file to write"
+        commands,
+        "record",
+        purpose,
+        _STATUS,
+        watched.add_steps,
+        "the .npz file to write; it will hold samples of your data and weights",
     )
 
 

@@ -36,7 +36,7 @@ def function_of(rule: Any) -> Any:
 
 def forward_of(callback: Any) -> Any:
     """The user's function in a callback of `compat.py_func`, `compat.Defun` or a stock Defun."""
-    owner = getattr(callback, "__self__", None)
+    owner: Any = getattr(callback, "__self__", None)
     if type(owner).__module__.startswith("tfgrad2."):
         return owner.func
     if isinstance(callback, functools.partial) and stock.is_library(module_of(callback)):
@@ -45,7 +45,7 @@ def forward_of(callback: Any) -> Any:
 
 
 def identity(function: Any) -> Hashable:
-    """A bound method is a new object at each access."""
+    """A key for a function. `id` would not do, since a bound method is a new object at each access."""
     return id(getattr(function, "__self__", None)), id(getattr(function, "__func__", function))
 
 
@@ -93,10 +93,10 @@ def data_of(functions: Sequence[Any]) -> frozenset[str]:
     return frozenset(digest(array) for array in arrays if array is not None)
 
 
-def state_of(functions: Sequence[Any]) -> dict[Path, Hashable]:
+def state_of(functions: Sequence[Any]) -> dict[Path, object]:
     """A snapshot of what the functions can reach, for `changed_names`."""
 
-    def key(value: Any) -> Hashable:
+    def key(value: Any) -> object:
         if type(value) in SCALARS or is_a(value, np.number):
             return repr(value)
         return id(value) if is_a(value, (np.ndarray, type, types.FunctionType)) else type(value)
@@ -104,7 +104,7 @@ def state_of(functions: Sequence[Any]) -> dict[Path, Hashable]:
     return {path: key(value) for path, value in reachable(functions, _OBJECTS, _WHOLE).values}
 
 
-def changed_names(before: dict[Path, Hashable], functions: Sequence[Any]) -> list[str]:
+def changed_names(before: dict[Path, object], functions: Sequence[Any]) -> list[str]:
     """The globals, closure variables and attributes that have other values than in the snapshot `before`."""
     now = state_of(functions)
     changed = {path for path in before.keys() & now.keys() if before[path] != now[path]}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ VERSION = 2
 #: The most that the samples of a file hold, and the most that is read from one, in bytes.
 SAMPLE_BYTES = 16 * 2**20
 FILE_BYTES = 2 * SAMPLE_BYTES
+_DTYPE = re.compile(r"bool|string|resource|variant|(b?float|complex|q?u?int)\d\w*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,7 +169,10 @@ def read(path: Path) -> list[RecordedRule]:
     except CommandError:
         raise
     except Exception:  # zipfile, zlib, NumPy and json have a dozen ways to say so.
-        raise CommandError(f"{path} is damaged, or is not a file of `tfgrad2 record`.") from None
+        raise CommandError(
+            f"{path} is damaged, or is not a file of `tfgrad2 record`. It has to be the .npz file itself, "
+            "byte for byte: not an archive of it, a Git LFS pointer or a copy made as text."
+        ) from None
 
 
 def _read(path: Path, file: Any) -> list[RecordedRule]:
@@ -187,24 +192,33 @@ def _read(path: Path, file: Any) -> list[RecordedRule]:
     def value(entry: Any) -> Value:
         array = None if entry["array"] is None else archive[entry["array"]]
         shape = tuple(map(int, entry["shape"]))
-        return Value(_checked(entry["dtype"], str), shape, None if array is None else array.reshape(shape))
+        _require(_DTYPE.fullmatch(entry["dtype"]) and (array is None or array.dtype.kind in "biufcS"))
+        return Value(entry["dtype"], shape, None if array is None else array.reshape(shape))
+
+    def value_or_none(entry: Any) -> Value | None:
+        return None if entry is None else value(entry)
 
     def sample(entry: Any) -> Sample:
         entry = {"reads": [], "forward": None, **entry} if version == 1 else entry
         inputs, forward = [*map(value, entry["inputs"])], entry["forward"]
-        return Sample(
+        found = Sample(
             _checked(entry["op_name"], str),
             _checked(entry["attributes"], dict),
             inputs,
             [*map(value, entry["outputs"])],
-            [dy and value(dy) for dy in entry["dys"]],
-            {range(len(inputs))[int(index)]: g and value(g) for index, g in entry["gradients"].items()},
+            [*map(value_or_none, entry["dys"])],
+            {range(len(inputs))[int(index)]: value_or_none(g) for index, g in entry["gradients"].items()},
             _text_or_none(entry["obstacle"]),
             frozenset(entry["data"]),
             _checked(entry["cropped"], bool),
             reads=[*map(value, entry["reads"])],
             forward=forward and Forward(_text_or_none(forward["obstacle"]), frozenset(forward["data"])),
         )
+        needed = [] if found.obstacle else [*found.gradients.values(), *found.reads]
+        _require(
+            len(found.dys) == len(found.outputs) and all(v is None or v.array is not None for v in needed)
+        )
+        return found
 
     rules = [
         RecordedRule(
@@ -216,9 +230,13 @@ def _read(path: Path, file: Any) -> list[RecordedRule]:
         )
         for entry in json.loads(archive["manifest"].tobytes())["rules"]
     ]
-    if version < 1 or not rules:
-        raise ValueError("record writes no such file")
+    _require(version >= 1 and rules)
     return rules
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError("record writes no such file")
 
 
 def _text_or_none(value: Any) -> str | None:

@@ -80,10 +80,10 @@ def _with_forward(use: Use, sample: Sample, forward: Forward | None) -> Sample:
     if forward.obstacle:
         return sample
     outputs = replay.forward(use, sample, sample).outputs
-    fit = len(outputs) == len(sample.dys) and all(
-        not dy or dy.shape == y.shape for dy, y in zip(sample.dys, outputs)
-    )
-    return replace(sample, outputs=outputs, forward=forward) if fit else sample
+    has_other_shapes = any(dy and dy.shape != y.shape for dy, y in zip(sample.dys, outputs))
+    if len(outputs) != len(sample.dys) or has_other_shapes:
+        return sample
+    return replace(sample, outputs=outputs, forward=forward)
 
 
 def _with_made_up_inputs(use: Use, sample: Sample, forward: Forward, allowance: int) -> Sample:

@@ -14,13 +14,8 @@ from tfgrad2.cli.proving.recording import RecordedRule, Sample, reach_text
 from tfgrad2.cli.proving.trials import DIFFERS, FEWER, NEVER_RAN, NOT_COMPARABLE, SAME, Trials
 
 WORDS = (SAME, FEWER, NOT_COMPARABLE, DIFFERS, NEVER_RAN)
-FAILURES = {DIFFERS, NEVER_RAN}  # Without --strict.
-
-#: Op types whose forward is the user's own code.
-_CALLBACKS = ("PyFunc", "Defun")
-_UNKNOWN_OP = "a with_gradient op gives its gradients, but no recorded output shows that it replaces this op"
-_SWITCHED_OFF = "in every sample it read a zero and gave zeros, as any rule might. Record more steps"
-_ALSO_OTHERS = "the port also runs it with other values or another forward, which no sample shows"
+FAILURES = {DIFFERS, NEVER_RAN}
+STRICT_FAILURES = set(WORDS) - {SAME}
 
 #: The uses of one piece of the port's code for one op type.
 Definition = Sequence[Use]
@@ -43,6 +38,15 @@ def judge(rules: Sequence[RecordedRule], observer: Observer) -> list[Verdict]:
 def _family(op_type: str | None) -> str:
     """One line of Python makes `Add` or `AddV2`, depending on the release."""
     return re.sub(r"V\d+$|Stateless$", "", op_type or "")
+
+
+def _is_callback(rule: RecordedRule) -> bool:
+    """Whether the op's forward is the user's own code."""
+    return _family(rule.op_type) in ("PyFunc", "Defun")
+
+
+def _has_reads(rule: RecordedRule) -> bool:
+    return any(sample.reads for sample in rule.samples)
 
 
 def _comparable(rule: RecordedRule) -> list[Sample]:
@@ -74,10 +78,10 @@ class _Comparison:
         return [self._verdict(rule, [*filter(None, claims[rule])], free) for rule in self._rules]
 
     def _namesakes(self, rule: RecordedRule, definitions: Sequence[Definition]) -> list[Definition]:
-        """Those in the file of the rule's scope come first, and then those of the same reach."""
+        """The definitions with the rule's name: first those in its file, and then those of its reach."""
         # A with_gradient op has no op type. It stands for a callback of the same name.
         family = _family(rule.op_type)
-        families = (family, "") if family in _CALLBACKS and rule.name != "<lambda>" else (family,)
+        families = (family, "") if _is_callback(rule) and rule.name != "<lambda>" else (family,)
         found = [d for d in definitions if d[0].name == rule.name and _family(d[0].op_type) in families]
         files = {_file(scope) for scope in rule.scopes}
         return sorted(
@@ -133,48 +137,59 @@ class _Comparison:
     def _merges(self, rule: RecordedRule, uses: Sequence[Use]) -> bool:
         """Whether a `with_gradient` op that stands for no other rule runs this op type among others."""
         others = [sample for other in self._rules if other is not rule for sample in _comparable(other)]
-        for use in uses if _family(rule.op_type) not in _CALLBACKS else ():
-            types = {*map(_family, self._trials.forward_op_types(use))} if use.op_type is None else set()
-            if types > {_family(rule.op_type)} and not any(self._trials.gives([use], s) for s in others):
-                return True
-        return False
+        return not _is_callback(rule) and any(
+            self._op_types(use) > {_family(rule.op_type)}
+            and not any(self._trials.gives([use], sample) for sample in others)
+            for use in uses
+            if use.op_type is None
+        )
 
     def _agreement(self, rule: RecordedRule, own: list[Use], witnesses: list[Use]) -> Verdict:
         """The verdict for a rule of which the port gives every sample. It may still be wrong elsewhere."""
-        trials, samples = self._trials, rule.samples
-        # Another rule may give a sample by chance, so it counts if it gives all, or one that the others miss.
-        uses = [use for use in witnesses if use in own or all(trials.gives([use], s) for s in samples)]
-        missed = [sample for sample in samples if not trials.gives(uses, sample)]
-        uses += [use for use in witnesses if use not in uses and any(trials.gives([use], s) for s in missed)]
-        is_callback = _family(rule.op_type) in _CALLBACKS
-        if not is_callback and not any(sample.shows_forward for sample in samples):
-            family = {_family(rule.op_type)} - {"Identity"}
-            if any(
-                use.op_type is None and {*map(_family, trials.forward_op_types(use))} != family
-                for use in uses
-            ):
-                return Verdict(rule, NOT_COMPARABLE, _UNKNOWN_OP)
-        if all(_is_switched_off(sample) for sample in samples):
-            return Verdict(rule, NOT_COMPARABLE, _SWITCHED_OFF)
-        if any(sample.reads for sample in samples):  # A schedule has more values than were sampled.
-            definitions = {use.definition for use in uses}
-            uses = [use for use in witnesses if use.definition in definitions]
-        else:
-            for use in uses:
-                for run in trials.settings(use, samples[0]):
-                    if not any(
-                        trials.agrees(use, s, run) and trials.has_forward(use, s, run) for s in samples
-                    ):
-                        return Verdict(rule, NOT_COMPARABLE, _ALSO_OTHERS)
+        uses = self._successors(rule, own, witnesses)
+        doubt = self._doubt(rule, uses)
+        if doubt is not None:
+            return Verdict(rule, NOT_COMPARABLE, doubt)
         found = self._observer.reach_of(uses)
         if found and rule.reach and reach.is_lower(found, rule.reach):
             old, new = reach_text(rule.reach), reach_text(found)
             detail = f"it ran for {old} in a backward pass, and in the port for {new}"
             return Verdict(rule, FEWER, detail, found)
-        is_unseen = is_callback and not any(sample.forward for sample in samples)
-        return Verdict(
-            rule, SAME, rule.summary + ("; its forward was not recorded" if is_unseen else ""), found
-        )
+        lacks_forward = _is_callback(rule) and not any(sample.forward for sample in rule.samples)
+        note = "; its forward was not recorded" if lacks_forward else ""
+        return Verdict(rule, SAME, rule.summary + note, found)
+
+    def _successors(self, rule: RecordedRule, own: list[Use], witnesses: list[Use]) -> list[Use]:
+        """The uses that have taken the rule's place, and so make up its reach."""
+        gives, samples = self._trials.gives, rule.samples
+        if _has_reads(rule):  # An eager program may make a new use for each value of a schedule.
+            return [use for use in witnesses if any(gives([use], sample) for sample in samples)]
+        # Another rule may give a sample by chance, so it counts if it gives all, or one that the others miss.
+        uses = [use for use in witnesses if use in own or all(gives([use], sample) for sample in samples)]
+        missed = [sample for sample in samples if not gives(uses, sample)]
+        return uses + [use for use in witnesses if use not in uses and any(gives([use], s) for s in missed)]
+
+    def _doubt(self, rule: RecordedRule, uses: list[Use]) -> str | None:
+        """Why it proves too little that these uses give every sample."""
+        trials, samples = self._trials, rule.samples
+        if all(map(_is_switched_off, samples)):
+            return "in every sample it read a zero and gave zeros, as any rule might. Record more steps"
+        if not _is_callback(rule) and not any(sample.shows_forward for sample in samples):
+            old_types = {_family(rule.op_type)} - {"Identity"}
+            if any(use.op_type is None and self._op_types(use) != old_types for use in uses):
+                return (
+                    "a with_gradient op gives its gradients, but no recorded output shows that it is this op"
+                )
+        if _has_reads(rule):  # A schedule has more values than were sampled.
+            return None
+        runs = [(use, run) for use in uses for run in trials.settings(use, samples[0])]
+        for use, run in runs:
+            if not any(trials.agrees(use, s, run) and trials.has_forward(use, s, run) for s in samples):
+                return "the port also runs it with other values or another forward, which no sample shows"
+        return None
+
+    def _op_types(self, use: Use) -> set[str]:
+        return {_family(op_type) for op_type in self._trials.forward_op_types(use)}
 
     def _ignored_maps(self, rule: RecordedRule) -> list[str]:
         """Where the port names this rule in a stock map, through which no gradient ran."""
@@ -194,7 +209,9 @@ class _Comparison:
         if ignored:
             return f"no gradient used the gradient_override_map at {ignored[0]}. A tape ignores that map"
         others = {d[0].name for d in self._definitions if _family(d[0].op_type) == _family(rule.op_type)}
-        return f"the rules that ran for this op type: {', '.join(sorted(others)) or 'none'}"
+        has_ops = any(definition[0].op_type is None for definition in self._definitions)
+        ops = "; no with_gradient op gives its outputs" if has_ops else ""
+        return f"the rules that ran for this op type: {', '.join(sorted(others)) or 'none'}{ops}"
 
 
 def _is_switched_off(sample: Sample) -> bool:

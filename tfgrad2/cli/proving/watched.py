@@ -28,7 +28,10 @@ _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 
 def add_steps(parser: Any) -> None:
     parser.add_argument(
-        "--steps", type=_positive, metavar="N", help="stop the program after N backward passes"
+        "--steps",
+        type=_positive,
+        metavar="N",
+        help="stop the program after N backward passes; give record and compare the same N",
     )
 
 
