@@ -25,7 +25,7 @@ from tfgrad2.gradients.implicit.equation import (
     UntraceableResidual,
     fixed_vector,
     largest,
-    pack,
+    packed,
     rounding_of,
     unpack,
 )
@@ -120,8 +120,8 @@ def _key(z: Any, inputs: Any) -> Hashable:
 
 def _fixed_product(r: list[Any], pull_back: PullBack) -> dict[int, Array]:
     """The residual's packed vjp with `fixed_vector`, by position in the flat `(z, inputs)`."""
-    gradients = pull_back(unpack(tf.constant(fixed_vector(int(tf.size(pack(r))))), r))
-    return {place: pack([g]).numpy() for place, g in enumerate(gradients) if g is not None}
+    gradients = pull_back(unpack(tf.constant(fixed_vector(packed(r).size)), r))
+    return {place: packed([g]) for place, g in enumerate(gradients) if g is not None}
 
 
 def _summaries(gradients: dict[int, Array]) -> dict[int, Array]:
@@ -147,8 +147,8 @@ def _unlike_differences(equation: Equation, z: Any, inputs: Any, needed: Sequenc
     """The positions of the tensors whose derivative disagrees with central differences at every step."""
     leaves = structure.flatten((z, inputs))
     gradients = _fixed_product(*equation.vjp(z, inputs, needed))
-    values = {place: pack([leaves[place]]).numpy() for place in gradients}
-    weights = fixed_vector(int(tf.size(pack(structure.flatten(z)))))
+    values = {place: packed([leaves[place]]) for place in gradients}
+    weights = fixed_vector(packed(structure.flatten(z)).size)
     # The terms of a residual cancel, so its rounding goes by their size and not by its own.
     terms = sum(np.abs(gradients[place] * values[place]).sum() for place in gradients)
 
@@ -156,7 +156,7 @@ def _unlike_differences(equation: Equation, z: Any, inputs: Any, needed: Sequenc
         """The tensor at `place` after a shift and rounding, and the residual there, both packed."""
         (x,) = unpack(tf.constant(values[place] + shift), [leaves[place]])
         point = structure.unflatten((z, inputs), [*leaves[:place], x, *leaves[place + 1 :]])
-        return pack([x]).numpy(), pack(equation(*point)).numpy()
+        return packed([x]), packed(equation(*point))
 
     def disagrees(place: int, power: float) -> bool:
         rounding, sizes = rounding_of((z, leaves[place])), np.abs(values[place])

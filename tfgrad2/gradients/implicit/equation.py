@@ -81,18 +81,29 @@ def fixed_vector(size: int, variant: int = 0) -> Array:
 def pack(tensors: Sequence[Tensor]) -> Tensor:
     """Floating and complex tensors as one float64 vector, on which a Jacobian is a real matrix."""
     real = [tf.stack([tf.math.real(t), tf.math.imag(t)]) if t.dtype.is_complex else t for t in tensors]
-    return tf.concat([tf.reshape(tf.cast(t, tf.float64), [-1]) for t in real], 0)
+    flat = [tf.reshape(tf.cast(t, tf.float64), [-1]) for t in real]
+    return flat[0] if len(flat) == 1 else tf.concat(flat, 0)
 
 
 def unpack(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     """The inverse of `pack`, for tensors with the shapes and dtypes of `like`."""
-    sizes = [tf.size(t) * (2 if t.dtype.is_complex else 1) for t in like]
+    parts = [vector]
+    if len(like) > 1:
+        parts = tf.split(vector, [tf.size(t) * (2 if t.dtype.is_complex else 1) for t in like], num=len(like))
     tensors = []
-    for part, t in zip([vector] if len(like) == 1 else tf.split(vector, sizes, num=len(like)), like):
+    for part, t in zip(parts, like):
         part = tf.cast(part, t.dtype.real_dtype)
         part = tf.complex(*tf.split(part, 2)) if t.dtype.is_complex else part
         tensors.append(tf.reshape(part, t.shape if t.shape.is_fully_defined() else tf.shape(t)))
     return tensors
+
+
+def packed(arrays: Sequence[Any]) -> Array:
+    """`pack` for eager tensors or arrays, as an array. NumPy is the quicker."""
+    parts = [np.asarray(x.numpy() if tf.is_tensor(x) else x) for x in arrays]
+    real = [np.stack([x.real, x.imag]) if x.dtype.kind == "c" else x for x in parts]
+    flat = [x.astype(np.float64, copy=False).ravel() for x in real]
+    return flat[0] if len(flat) == 1 else np.concatenate(flat)
 
 
 def vjp(
@@ -216,7 +227,7 @@ class Equation:
 
 def largest(tensors: list[Tensor]) -> Array:
     """The largest magnitude in each tensor."""
-    return np.array([np.abs(pack([t]).numpy()).max(initial=0.0) for t in tensors])
+    return np.array([np.abs(packed([t])).max(initial=0.0) for t in tensors])
 
 
 def _nearby(z: Any, inputs: tuple[Any, ...]) -> Iterator[Any]:

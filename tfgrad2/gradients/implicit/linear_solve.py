@@ -22,6 +22,7 @@ from tfgrad2.gradients.implicit.equation import (
     Equation,
     leaves_like,
     pack,
+    packed,
     rounding_of,
     running_eagerly,
     to_tensors,
@@ -142,7 +143,7 @@ class _System:
     def _prepare(self) -> solvers.Solve:
         name, method, transposed = self._problem.name, self._problem.linear_solver, self._transposed
         z, inputs, rounding = self._z, self._inputs, rounding_of(self._z)
-        packed = pack(structure.flatten(z)).numpy()
+        root = packed(structure.flatten(z))
         forms_matrix = method in ("dense", "lstsq")
         if transposed or forms_matrix:
             on_tensors = self._equation.transposed_product(z, inputs, persistent=True)
@@ -155,12 +156,12 @@ class _System:
         if callable(method):
             return solvers.verified(name, self._call_users_solver, product, rounding, transposed)
         if not forms_matrix:
-            return solvers.iterative(name, product, packed.size, rounding, method)
-        rows = np.array([product(np.eye(1, packed.size, row)[0]) for row in range(packed.size)])
+            return solvers.iterative(name, product, root.size, rounding, method)
+        rows = np.array([product(np.eye(1, root.size, row)[0]) for row in range(root.size)])
         matrix = rows.T if transposed else rows
         if method == "dense":
             return solvers.dense(name, matrix, rounding)
-        root_error = np.linalg.norm(pack(self._equation(z, inputs)).numpy()) / (np.linalg.norm(packed) or 1.0)
+        root_error = np.linalg.norm(packed(self._equation(z, inputs))) / (np.linalg.norm(root) or 1.0)
         return solvers.least_squares(name, matrix, rounding, float(root_error), transposed)
 
     def _call_users_solver(self, b: Array) -> Array:
@@ -174,7 +175,7 @@ class _System:
             op = Op(inputs, outputs, keywords, value, problem.name, None, forward)
             returned = problem.linear_solver(op, parts, self._transposed)
         try:
-            return pack(list(map(self._checked, leaves_like(self._z, returned), like))).numpy()
+            return packed(list(map(self._checked, leaves_like(self._z, returned), like)))
         except LookupError:
             raise ContractError(
                 f"{problem.name}: linear_solver must return {structure.describe(self._z)}, like z, but "
@@ -182,7 +183,7 @@ class _System:
             ) from None
 
     def _checked(self, u: Any, z: Any) -> Any:
-        """One array of the user's answer, as a tensor in double precision."""
+        """One array of the user's answer, in double precision."""
         if u is None or not structure.is_input_leaf(u):
             raise LookupError
         u, shape = np.asarray(u), tuple(z.shape.as_list())
@@ -192,7 +193,7 @@ class _System:
                 f"{self._problem.name}: linear_solver must return an array like z, {z.dtype.name} of shape "
                 f"{shape}, but returned {u.dtype.name} of shape {u.shape}."
             )
-        return tf.constant(arrays.cast(u, wide))
+        return arrays.cast(u, wide)
 
 
 def _outputs_of(problem: Problem, keywords: Mapping[str, Any], *inputs: Any) -> Any:

@@ -109,7 +109,7 @@ def verified(name: str, solve: Solve, product: Product, epsilon: float, transpos
 def _norm(vector: Array) -> float:
     """The Euclidean norm, also where the squares would overflow or underflow."""
     scale = np.abs(vector).max(initial=0.0)
-    return float(scale * np.linalg.norm(vector / scale) if 0 < scale < np.inf else scale)
+    return float(scale * np.sqrt(np.square(vector / scale).sum()) if 0 < scale < np.inf else scale)
 
 
 def _matrix_norm(product: Product, size: int) -> float:

@@ -169,9 +169,12 @@ def _takes_batches(operator: Any, method: str) -> bool:
     parts = [part for part in getattr(operator, "args", ()) if hasattr(part, "matvec")]
     if parts:  # A sum, a product or a transpose.
         return all(_takes_batches(part, each) for part in parts for each in ("matmat", "rmatmat"))
-    if getattr(kind, f"_{method}", None) is not getattr(base, f"_{method}", None):
-        return True
-    return method == "rmatmat" and kind._adjoint is not base._adjoint and _takes_batches(operator.H, "matmat")
+    if method == "rmatmat" and getattr(kind, "_rmatmat", None) is getattr(base, "_rmatmat", None):
+        # The default uses the matmat of an adjoint that the subclass defines.
+        kind, method = type(operator.H), "matmat"
+        if kind.__module__.startswith("scipy.") and not type(operator).__module__.startswith("scipy."):
+            return False
+    return getattr(kind, f"_{method}", None) is not getattr(base, f"_{method}", None)
 
 
 class Functions(UserCode):
