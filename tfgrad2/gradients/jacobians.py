@@ -16,7 +16,7 @@ from tfgrad2.op import DerivedGradient, Op
 
 
 def from_jacobian(jacobian: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
-    """A `grad` for `with_gradient` that multiplies by a Jacobian. It also serves forward mode.
+    """Make a `grad` for `with_gradient` that multiplies by a Jacobian. It also serves forward mode.
 
     >>> square = tfgrad2.with_gradient(np.square, tfgrad2.from_jacobian(lambda x: np.diag(2 * x)))
     >>> _, (dx,) = tfgrad2.testing.run(square, np.array([1.0, 2.0]), mode="graph")

@@ -45,7 +45,7 @@ def _one_tensor(name: str, x: Any) -> Any:
 
 
 def _constant(setting: Any, x: Any) -> Any:
-    """As an input, a variable is read in the forward pass; stopped, it is not trained."""
+    """A scale or a limit as an input of the op: a variable is read in the forward pass, and not trained."""
     if tf.is_tensor(setting):
         return tf.stop_gradient(setting)
     is_half = tf.is_tensor(x) and x.dtype in (tf.float16, tf.bfloat16)
@@ -105,31 +105,62 @@ def _recipe(name: str) -> Callable[[F], F]:
 
 @_recipe("reverse_gradient")
 def reverse_gradient(x: Any, scale: Any = 1.0) -> Any:
-    """`x`, with its gradient multiplied by `-scale`. `scale` may be a variable.
+    """Pass `x` on, and multiply its gradient by `-scale`.
 
     >>> tfgrad2.testing.run(lambda x: 3 * tfgrad2.reverse_gradient(x), [1.0], mode="eager")[1][0].tolist()
     [-3.0]
+
+    Args:
+        x: A floating or complex tensor.
+        scale: A number, tensor or variable that broadcasts to `x`. It gets no gradient.
+
+    Returns:
+        A tensor with the values of `x`.
+
+    Raises:
+        ContractError: If `x` is a tuple, list or dict of tensors.
     """
     return _reverse(x, scale)
 
 
 @_recipe("scale_gradient")
 def scale_gradient(x: Any, scale: Any) -> Any:
-    """`x`, with its gradient multiplied by `scale`, which may be a variable and broadcasts to `x`.
+    """Pass `x` on, and multiply its gradient by `scale`.
 
     >>> tfgrad2.testing.run(lambda x: tfgrad2.scale_gradient(x, 0.5), [1.0], mode="eager")[1][0].tolist()
     [0.5]
+
+    Args:
+        x: A floating or complex tensor.
+        scale: A number, tensor or variable that broadcasts to `x`. It gets no gradient.
+
+    Returns:
+        A tensor with the values of `x`.
+
+    Raises:
+        ContractError: If `x` is a tuple, list or dict of tensors.
     """
     return _scale(x, scale)
 
 
 @_recipe("clip_gradient")
 def clip_gradient(x: Any, value: Any = None, *, norm: Any = None) -> Any:
-    """`x`, with its gradient clipped to `[-value, value]`, or scaled down to an L2 norm of at most `norm`.
+    """Pass `x` on, and clip its gradient by value or by norm.
 
     >>> clipped = lambda x: tfgrad2.clip_gradient(x, 2.0)
     >>> tfgrad2.testing.run(clipped, [0.0, 0.0], dy=[1.0, -5.0], mode="eager")[1][0].tolist()
     [1.0, -2.0]
+
+    Args:
+        x: A real tensor.
+        value: The largest magnitude of each element of the gradient: a number, tensor or variable.
+        norm: The largest L2 norm of the whole gradient, likewise. Give exactly one of the two.
+
+    Returns:
+        A tensor with the values of `x`. In forward mode, tangents pass unchanged.
+
+    Raises:
+        ContractError: If both limits or neither are given, if one is negative, or if the gradient is complex.
     """
     if (value is None) == (norm is None):
         given = "neither" if value is None else "both"
@@ -143,7 +174,7 @@ def clip_gradient(x: Any, value: Any = None, *, norm: Any = None) -> Any:
 def straight_through(
     fn: Callable[..., Any], clip: Any = None, *, export_name: str | None = None
 ) -> Callable[..., Any]:
-    """A function with exactly `fn`'s values and the gradient of the identity.
+    """Make a function with exactly `fn`'s values and the gradient of the identity.
 
     >>> binarize = tfgrad2.straight_through(tf.sign, clip=1.0)
     >>> y, (dx,) = tfgrad2.testing.run(binarize, [-0.5, 1e8], mode="eager")
@@ -156,6 +187,12 @@ def straight_through(
         clip: The gradient is zero where `abs(x) > clip`; or, for a pair `(low, high)`, where `x` is outside
             that range. Each is a number or a variable, and None leaves a side open.
         export_name: The name under which Keras files store `fn`.
+
+    Returns:
+        A function with the arguments of `fn`.
+
+    Raises:
+        ContractError: If `fn` is not TensorFlow code, or `clip` is negative or no range.
     """
     if not callable(fn):
         raise ContractError(
