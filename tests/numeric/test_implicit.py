@@ -198,12 +198,14 @@ def test_a_singular_system_is_refused(mode, linear_solver):
 
 @solvers
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.once
 def test_a_singular_system_is_refused_though_dy_lies_in_its_range(linear_solver, dtype):
     op = implicit(lambda x: x / 2, lambda z, x: tf.reduce_sum(z) - x, linear_solver=linear_solver)
     with raises(ContractError, "singular"):
         run(op, np.ones(2, dtype), mode="eager")
 
 
+@pytest.mark.once
 def test_mixed_units_are_not_singular():
     units = np.array([1e-12, 1.0, 1e12])
     op = implicit(lambda b: INVERSE @ b / units, lambda z, b: tf.linalg.matvec(A, z * units) - b)
@@ -269,6 +271,7 @@ def test_a_residual_may_not_close_over_a_graphs_tensor(mode):
 @pytest.mark.parametrize(
     "option", [{"linear_solver": "lu"}, {"tolerance": -1}, {"tolerance": "small"}, {"name": ""}]
 )
+@pytest.mark.once
 def test_bad_options(option):
     with raises(ContractError, "implicit", f"{next(iter(option))}="):
         implicit(np.cbrt, cubic, **option)

@@ -199,6 +199,7 @@ def test_lstsq_refuses_a_loss_that_depends_on_the_free_direction(mode):
         run(lambda x: floating(x)[0], X, mode=mode)
 
 
+@pytest.mark.once
 def test_lstsq_finds_a_free_rotation_at_an_inexact_root():
     op = implicit(
         lambda r: np.array([0.6, 0.8]) * r * (1 + 1e-8),
@@ -280,6 +281,7 @@ def test_bad_options(solve, options, fragment):
         implicit(solve, lambda z, x: z**3 - x, **options)(X)
 
 
+@pytest.mark.once
 def test_pickles():
     found = run(pickle.loads(pickle.dumps(factored)), X, mode="eager")[1][0]
     assert_close(found, run(native, X, mode="eager")[1][0])

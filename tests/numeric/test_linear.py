@@ -190,6 +190,7 @@ def as_complex(y):
 
 @pytest.mark.parametrize("case", REAL_LINEAR)
 @pytest.mark.parametrize("dtype", ["function", None, "float64", "complex128"])
+@pytest.mark.once
 def test_a_map_that_is_linear_only_over_the_reals(case, dtype):
     shape, forward, adjoint, native = REAL_LINEAR[case]
     if dtype == "function":
@@ -213,6 +214,7 @@ def test_irfft_in_every_mode(mode):
     assert_close(run(op, Z[0, :3], dy=np.full(4, 1 + 5j), mode=mode)[1][0], [1, 0, 0], atol=1e-12)
 
 
+@pytest.mark.once
 def test_a_real_filter_takes_complex_inputs_as_a_matrix_would():
     def smooth(x):
         return np.fft.ifft(np.fft.fft(x) * (2 + np.cos(2 * np.pi * np.arange(7) / 7))).real
@@ -312,6 +314,7 @@ def test_bad_calls(op, x, fragment):
         ("matrix.npy", {}, "is a str"),
     ],
 )
+@pytest.mark.once
 def test_bad_definitions(operator, options, fragment):
     with raises(ContractError, "linear", fragment):
         linear(operator, **options)

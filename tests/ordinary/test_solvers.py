@@ -43,7 +43,7 @@ KINKED = {
 
 @pytest.mark.parametrize("case", [*SMOOTH, *KINKED])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("mode", ["eager", "tape_in_function"])
+@pytest.mark.parametrize("mode", ["eager", pytest.param("tape_in_function", marks=pytest.mark.once)])
 def test_a_residual(mode, dtype, case):
     solve, residual, x, gradient = {**SMOOTH, **KINKED}[case]
     op = implicit(solve, residual)
