@@ -225,6 +225,7 @@ def _prove_bare_tapes(api: Any) -> bool:
         return len(found) == 1 and found[0] is variable
 
 
+# A `GradientTape` is slow to open.
 _BARE_TAPES = Extra("watch on variables", "ops are slower", _look_up_bare_tapes, _prove_bare_tapes)
 
 

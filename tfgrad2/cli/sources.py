@@ -40,7 +40,7 @@ def add_parser(commands: Any, name: str, purpose: str) -> argparse.ArgumentParse
         action="append",
         default=[],
         metavar="GLOB",
-        help="skip the files and folders that match, such as vendor or '*_test.py'; may be repeated",
+        help="skip the files and folders that match, such as vendor or `*_test.py`; may be repeated",
     )
     return parser
 
