@@ -55,9 +55,9 @@ def test_the_solvers_factors_serve_the_backward_pass(mode, order):
 
 def test_each_example_has_its_own_factors(mode):
     op, batch = implicit(factor, shifted, saves=True, linear_solver=reuse, in_axes=0), np.stack([X, 3 * X])
-    assert_close(run(op, batch, mode=mode)[1][0], [run(native, x, mode="eager")[1][0] for x in batch])
+    assert_close(run(op, batch, mode=mode)[1][0], [run(native, x, mode="graph")[1][0] for x in batch])
     if TF >= (2, 0) or mode in ("eager", "tape_over_function"):  # 1.15 loses the second derivative of map_fn.
-        expected = [run(gradient(native), x, mode="eager")[1][0] for x in batch]
+        expected = [run(gradient(native), x, mode="graph")[1][0] for x in batch]
         assert_close(run(gradient(op), batch, mode=mode)[1][0], expected)
 
 
@@ -67,7 +67,7 @@ def test_each_step_of_a_loop_has_its_own_factors(mode):
             lambda i, _: i < 3, lambda i, x: (i + 1, tf.reshape(f(x), [3])), (0, x)
         )[1]
 
-    assert_close(run(steps(factored), X, mode=mode)[1][0], run(steps(native), X, mode="eager")[1][0])
+    assert_close(run(steps(factored), X, mode=mode)[1][0], run(steps(native), X, mode="graph")[1][0])
 
 
 @wraps
@@ -81,7 +81,7 @@ def test_a_jacobian(wrap):
 @wraps
 def test_a_hessian_product_in_forward_mode(wrap):
     x = tf.constant(X)
-    expected = run(gradient(native), X, dy=A[0], mode="eager")[1][0]
+    expected = run(gradient(native), X, dy=A[0], mode="graph")[1][0]
     assert_close(wrap(lambda x: tangent(gradient(factored), x, A[0]))(x).numpy(), expected)
 
 
@@ -189,7 +189,7 @@ floating = implicit(lambda x: np.cbrt(x) + 5, lambda z, x: centred(z - x ** (1 /
 def test_lstsq_serves_a_free_translation(mode, dtype):
     x = X.astype(dtype)
     found = run(gradient(lambda x: centred(floating(x)) ** 4), x, mode=mode)
-    expected = run(gradient(lambda x: centred(x ** (1 / 3)) ** 4), x, mode="eager")
+    expected = run(gradient(lambda x: centred(x ** (1 / 3)) ** 4), x, mode="graph")
     assert_close(found[0], expected[0], rtol=1e-4)
     assert_close(found[1][0], expected[1][0], rtol=1e-4)
 
@@ -233,7 +233,7 @@ def test_compute_dtype_covers_the_residual_and_the_linear_solve(mode):
         return reuse(op, b, transposed)
 
     op = implicit(factor, shifted, saves=True, linear_solver=linear_solver, compute_dtype="float64")
-    found, expected = run(op, X.astype(np.float16), mode=mode), run(native, X, mode="eager")
+    found, expected = run(op, X.astype(np.float16), mode=mode), run(native, X, mode="graph")
     assert (found[0].dtype, found[1][0].dtype, dtypes) == ("float16", "float16", {"float64"})
     assert_close(found[1][0], expected[1][0], rtol=2e-3)
 
@@ -284,4 +284,4 @@ def test_bad_options(solve, options, fragment):
 @pytest.mark.once
 def test_pickles():
     found = run(pickle.loads(pickle.dumps(factored)), X, mode="eager")[1][0]
-    assert_close(found, run(native, X, mode="eager")[1][0])
+    assert_close(found, run(native, X, mode="graph")[1][0])
