@@ -152,6 +152,7 @@ RIGHT = {
     },
     "loop": {
         "map": (lambda x, w: in_a_loop(lambda x: turned(x, w), x), SAME),
+        "recipe": (lambda x, w: in_a_loop(lambda x: tfgrad2.reverse_gradient(x, w), x), SAME),
         "unrolled": (lambda x, w: turned(turned(x, w), w), SAME),
     },
     "layers": {

@@ -70,7 +70,7 @@ def verdicts(command, write):
         old("variable", resource=False),
         old("tf.square(tf.sqrt(fed * fed)) / fed"),
         old(output="tf.cond(fed > 0, site, lambda: x)"),
-        pytest.param(old(shape=(1500, 1000)), marks=pytest.mark.once),
+        pytest.param(old(shape=(1500, 1000)), marks=[pytest.mark.once, pytest.mark.slow]),
     ],
     ids=["resource variable", "reference variable", "computed", "in a cond", "too large to store"],
 )
@@ -130,6 +130,7 @@ def test_each_kind_of_pass_has_its_own_count(verdicts):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_the_forward_of_a_callback_that_is_too_large_to_store(verdicts):
     code = """
         import sys

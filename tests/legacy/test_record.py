@@ -138,8 +138,8 @@ KERAS = """
 def test_keras_fit(command, write):
     script = write("fit.py", KERAS)
     assert command("record", "--steps", 2, "truth.npz", script, "ported").status == 0
-    done = command("compare", "--steps", 2, "truth.npz", script, "ported")
-    assert done.out.startswith("same: Relu -> halved")
+    done = command("compare", "--steps", 2, "--format=json", "truth.npz", script, "ported")
+    assert [(rule["verdict"], rule["reach"]) for rule in json.loads(done.out)] == [("same", [1])]
     done = command("compare", "--steps", 2, "truth.npz", script, "stock")
     assert (done.status, done.out[:25]) == (1, "never ran: Relu -> halved")
 

@@ -66,10 +66,16 @@ def test_the_verdict_in_every_mode(check, port, mode):
     check(port, mode)
 
 
+@pytest.mark.skipif(TF == (2, 0), reason="on 2.0 the gradient of a loop cannot capture the old form's weight")
 def test_a_loop_body_counts_once(check, mode):
-    if TF == (2, 0) or (TF == (1, 15) and "function" in mode):
-        pytest.skip("up to 2.0, the gradient of a loop that is built from functions can capture nothing")
-    assert check("loop:right:map", mode)["recorded_reach"] == [1]
+    port = (
+        "recipe" if "function" in mode else "map"
+    )  # Old releases let no rule in such a loop read a variable.
+    rule = check(f"loop:right:{port}", mode)
+    assert (rule["recorded_reach"], rule["reach"]) == (
+        [1],
+        {"eager": [2], "tape_over_function": None}.get(mode, [1]),
+    )
 
 
 @pytest.mark.once

@@ -70,9 +70,12 @@ class Reach:
             return lambda owner, index: this.add(op, owner, index)
 
         # All calls of a tf.function share one backward graph, so only its runs tell how many there were.
+        # The runs of a loop body do not, since it has to count once.
+        is_in_loop = any("While" in type(graph).__name__ for graph in _enclosing_graphs())
+
         def count(owner: Hashable, index: int) -> None:
             running = list(self._running)
-            if len(running) == 1:
+            if len(running) == 1 and not is_in_loop:
                 running[0].add(op, owner, index)
             else:
                 self.cannot_count(owner)
@@ -93,10 +96,11 @@ class Reach:
 
 def _graph_around_bodies(outermost: Any) -> Any:
     """The current graph, or that whose cond or while_loop it is part of. None in eager code."""
-    if tf.executing_eagerly():
-        return None
-    graphs = graph_state.enclosing(graph_state.current())
-    return next(graph for graph in graphs if graph is outermost or not graph_state.is_body(graph))
+    return next((g for g in _enclosing_graphs() if g is outermost or not graph_state.is_body(g)), None)
+
+
+def _enclosing_graphs() -> Iterator[Any]:
+    return graph_state.enclosing(None if tf.executing_eagerly() else graph_state.current())
 
 
 def is_lower(found: Sequence[int], recorded: Sequence[int]) -> bool:
