@@ -47,7 +47,7 @@ class Snapshot:
         """One object, without its parts, which have entries of their own under its `first_path`."""
         kind = type(value)
         if kind in SCALARS:
-            return kind, repr(value) if kind in (float, complex) else value
+            return _Same(kind), repr(value) if kind in (float, complex) else value
         if is_a(value, ARRAYS):
             array = np.asarray(value)
             if not array.dtype.hasobject and array.nbytes <= _MOST_BYTES:

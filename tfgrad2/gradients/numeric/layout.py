@@ -9,11 +9,12 @@ from __future__ import annotations
 import bisect
 import functools
 from dataclasses import dataclass
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Sequence, Union
 
 import numpy as np
 
 Array = Any  # NumPy 1.18 has no `numpy.typing`.
+Place = Union[int, np.integer]
 
 
 @functools.lru_cache(maxsize=None)
@@ -81,10 +82,10 @@ class Layout:
         """A vector that repeats one value per array over that array's places."""
         return np.repeat(values, np.array([slot.span.stop - slot.span.start for slot in self.slots], int))
 
-    def slot_at(self, place: int) -> Segment:
+    def slot_at(self, place: Place) -> Segment:
         return self.slots[bisect.bisect_right([slot.span.stop for slot in self.slots], place)]
 
-    def describe(self, place: int) -> str:
+    def describe(self, place: Place) -> str:
         """How a message names a place, such as `inputs[0]['w'][1, 2].imag`."""
         slot = self.slot_at(place)
         element, part = divmod(place - slot.span.start, slot.parts)

@@ -121,7 +121,10 @@ def _attach(
     def gradients(raw: Any, sources: Any, outputs: Any, dys: Sequence[Any]) -> list[Any]:
         if all(dy is None for dy in dys):
             return [None] * len(sources)
-        own = functools.partial(vjp, raw, sources, wanted=slice(count))
+
+        def own(dys: Sequence[Any]) -> Sequence[Any]:
+            return vjp(raw, sources, dys, slice(count))
+
         whole = dataclasses.replace(op, inputs=sources[:count], outputs=outputs, gradient=own)
         found = rule(whole, *dys)
         with using(None):
