@@ -327,7 +327,7 @@ def nightly(session: nox.Session) -> None:
 @nox.session(default=False, venv_backend="venv")
 def frameworks(session: nox.Session) -> None:
     """The examples that wrap JAX and PyTorch, on this Python. Pip's own settings choose PyTorch's build."""
-    install(session, TENSORFLOW, "jax", "torch==2.13.0")
+    install(session, TENSORFLOW, *NEWEST.pins, "jax", "torch==2.13.0")
     for path in sorted(ROOT.glob("examples/frameworks/*.py")):
         session.run("python", path)
 

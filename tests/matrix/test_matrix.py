@@ -60,7 +60,7 @@ def test_rows(matrix, options, expected):
 )
 def test_the_newest_row_takes_the_patch_that_is_asked_for(matrix, specifier, patch):
     (row,) = json.loads(matrix("json", "--tensorflow", specifier))
-    assert row["requirements"] == [f"tensorflow==2.22.{patch}"]
+    assert row["requirements"] == [f"tensorflow==2.22.{patch}", "numpy<2.6"]
 
 
 def test_the_docs_show_what_the_command_prints(matrix):

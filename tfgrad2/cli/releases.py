@@ -54,7 +54,8 @@ ROWS = (
     Row("2.17.1", "3.12", ("keras<3.9",)),
     Row("2.18.1", "3.12"),
     Row("2.19.1", "3.12"),
-    Row("2.20.0", "3.12"),
-    Row("2.21.0", "3.12"),
-    Row("2.22.1", "3.13", default=True),
+    # These set no upper limit, and cannot be imported beside NumPy 2.6.
+    Row("2.20.0", "3.12", ("numpy<2.6",)),
+    Row("2.21.0", "3.12", ("numpy<2.6",)),
+    Row("2.22.1", "3.13", ("numpy<2.6",), default=True),
 )
