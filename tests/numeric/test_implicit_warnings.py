@@ -1,5 +1,6 @@
 """The warnings and errors for a residual that holds a NumPy term, or that changes between the passes."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -86,6 +87,50 @@ def test_a_changed_time_step_warns_once(options):
     (message,) = warned(lambda: run(program, X.astype(np.float32), mode="eager"))
     assert message.startswith("solve: residual has changed since the forward pass")
     assert "argument or a keyword" in message
+
+
+def traced_gradient(solve, residual):
+    """A function that runs one graph again and again, and returns its gradient for its input."""
+    step = implicit(solve, residual)
+    with tf.Graph().as_default():
+        x, session = tf.constant(X), tf.compat.v1.Session()
+        (found,) = tf.gradients(step(x), x)
+    return lambda: session.run(found)
+
+
+@pytest.mark.parametrize("how", ["graph", "function"])
+def test_a_time_step_that_changes_after_the_trace_warns(how):
+    now = {"dt": 0.1}
+    parts = (lambda k: 1 / (1 + now["dt"] * k), lambda z, k: z - 1 + now["dt"] * k * z)
+    if how == "graph":
+        slope = traced_gradient(*parts)
+    else:
+        slope = functools.partial(tf.function(gradient(implicit(*parts))), tf.constant(X))
+    assert not warned(lambda: assert_close(slope(), -0.1 / (1 + 0.1 * X) ** 2))
+    now["dt"] = 0.5
+    (message,) = warned(lambda: [slope(), slope()])
+    assert "or since it was traced" in message
+
+
+def test_a_time_step_that_changes_before_a_traced_backward_pass_warns():
+    euler, y = Euler(), tf.constant(X)
+    euler.dt = 0.1
+    step = implicit(euler.solve, euler.residual)
+    with tf.GradientTape() as tape:
+        tape.watch(y)
+        z = tf.function(lambda y: step(y))(y)
+    euler.dt = 0.5
+    assert len(warned(lambda: tape.gradient(z, y))) == 1
+
+
+@pytest.mark.parametrize("changes", ["forcing", "dt"])
+def test_a_stale_trace_whose_gradient_is_still_right_does_not_warn(changes):
+    now = {"forcing": 1.0, "dt": 0.1}
+    slope = traced_gradient(
+        lambda y: (y + now["forcing"]) / (1 + now["dt"]), lambda z, y: z - y + now["dt"] * z - now["forcing"]
+    )
+    for now[changes] in (0.3, 0.7):
+        assert not warned(lambda: assert_close(slope(), np.full(2, 1 / (1 + now["dt"]))))
 
 
 def test_a_time_step_as_a_keyword_is_right(mode):

@@ -11,13 +11,14 @@ import contextlib
 import threading
 import warnings
 import zlib
-from typing import Any, Hashable, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tfgrad2._base import structure
 from tfgrad2._tf import graph_state, walks
+from tfgrad2._tf.tensors import is_differentiable
 from tfgrad2.gradients.implicit.equation import (
     USE_TENSORFLOW,
     Equation,
@@ -25,8 +26,10 @@ from tfgrad2.gradients.implicit.equation import (
     UntraceableResidual,
     fixed_vector,
     largest,
+    pack,
     packed,
     rounding_of,
+    traced_fixed_vector,
     unpack,
 )
 from tfgrad2.gradients.numeric.layout import Array
@@ -46,6 +49,13 @@ class _Snapshot(NamedTuple):
     products: dict[int, Array]
 
 
+class _Observed(NamedTuple):
+    """The same in a backward pass. The product is computed only if the residual is no longer zero."""
+
+    sizes: Array
+    product: Callable[[], dict[int, Array]]
+
+
 class Diagnosis:
     """What one op has seen of its residual. It gives each warning once.
 
@@ -56,6 +66,8 @@ class Diagnosis:
         self._snapshots: collections.OrderedDict[Hashable, _Snapshot] = collections.OrderedDict()
         self._lock = threading.Lock()
         self._searched: set[int] = set()
+        #: The inputs for which a graph has a gradient.
+        self._traced: frozenset[int] = frozenset()
         self._warned_of_numpy = self._warned_of_state = False
 
     def remember(self, z: Any, inputs: Any, r: list[Any], pull_back: PullBack) -> None:
@@ -70,18 +82,54 @@ class Diagnosis:
                 if len(self._snapshots) > _REMEMBERED:
                     self._snapshots.popitem(last=False)
 
+    def remember_for_graphs(self, equation: Equation, z: Any, inputs: Any) -> list[Any] | None:
+        """The same for a call under no tape, once a graph has the op's gradient. Returns the residual."""
+        if not self._traced or self._warned_of_state:
+            return None
+        leaves = structure.flatten(inputs)
+        needed = [place in self._traced and is_differentiable(x) for place, x in enumerate(leaves)]
+        r, pull_back = equation.vjp(z, inputs, needed)
+        self.remember(z, inputs, r, pull_back)
+        return r
+
+    def sample_trace(self, r: list[Any], pull_back: PullBack, needed: Sequence[bool]) -> tuple[Any, ...]:
+        """In a graph, the packed residual, and then its fixed product for each needed input.
+
+        A trace keeps the Python values of its time, so it may no longer be the equation that `solve` solves.
+        """
+        self._traced |= {place for place, wanted in enumerate(needed) if wanted}
+        whole = pack(r)
+        products = pull_back(unpack(traced_fixed_vector(tf.size(whole)), r))
+        return tuple(map(tf.stop_gradient, [whole, *(pack([g]) for g in products if g is not None)]))
+
     def warn_of_changed_state(
         self, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool], r: list[Any]
     ) -> None:
-        """In a backward pass, compare the residual `r` and its Jacobians with the snapshot."""
+        """In an eager backward pass, compare the residual `r` and its Jacobians with the snapshot."""
+        now = _Observed(largest(r), lambda: _fixed_product(*equation.vjp(z, inputs, needed)))
+        self._compare(equation, z, inputs, r, now)
+
+    def warn_of_changed_trace(
+        self, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool], sample: Sequence[Array]
+    ) -> None:
+        """The same in a graph, where the Jacobian for `z` is eager, and those for the inputs are traced."""
+        if self._warned_of_state:
+            return
+        r, (traced, *products) = equation(z, inputs), sample
+        places = [len(r) + place for place, wanted in enumerate(needed) if wanted]
+        now = _Observed(largest(unpack(tf.constant(traced), r)), lambda: dict(zip(places, products)))
+        self._compare(equation, z, inputs, r, now)
+        self.warn_of_changed_state(equation, z, inputs, [False] * len(needed), r)
+
+    def _compare(self, equation: Equation, z: Any, inputs: Any, r: list[Any], now: _Observed) -> None:
         before = None if self._warned_of_state else self._snapshots.get(_key(z, inputs))
-        if before is not None and _has_changed(before, equation, z, inputs, needed, r):
+        if before is not None and _has_changed(before, now, equation, z, inputs, r):
             self._warned_of_state = True
             warnings.warn(
-                f"{equation.name}: residual has changed since the forward pass: it is no longer zero at z, "
-                "and its Jacobians differ, so the gradient is wrong. It reads a value that has moved on, "
-                "such as a time step in an attribute or a loop variable. Pass that value to the op as an "
-                "argument or a keyword.",
+                f"{equation.name}: residual has changed since the forward pass, or since it was traced: it "
+                "is no longer zero at z, and its Jacobians differ, so the gradient is wrong. It reads a "
+                "value that has moved on, such as a time step in an attribute or a loop variable. Pass that "
+                "value to the op as an argument or a keyword; under fit(), as a tf.Variable argument.",
                 stacklevel=1,
             )
 
@@ -132,13 +180,13 @@ def _summaries(gradients: dict[int, Array]) -> dict[int, Array]:
 
 
 def _has_changed(
-    before: _Snapshot, equation: Equation, z: Any, inputs: Any, needed: Sequence[bool], r: list[Any]
+    before: _Snapshot, now: _Observed, equation: Equation, z: Any, inputs: Any, r: list[Any]
 ) -> bool:
     with contextlib.suppress(Exception), np.errstate(all="ignore"):
-        if (largest(r) <= before.sizes).all() or equation.excess(r, z, inputs) is None:
+        if (now.sizes <= before.sizes).all() or equation.excess(now.sizes, r, z, inputs) is None:
             return False
-        now = _summaries(_fixed_product(*equation.vjp(z, inputs, needed)))
-        pairs = [(now[place], then) for place, then in before.products.items() if place in now]
+        products = _summaries(now.product())
+        pairs = [(products[place], then) for place, then in before.products.items() if place in products]
         return any(np.abs(a - b).max() > rounding_of(z) ** 0.5 * b[0] for a, b in pairs)
     return False
 

@@ -78,6 +78,12 @@ def fixed_vector(size: int, variant: int = 0) -> Array:
     return 2 * np.modf(np.arange(3.0, size + 3) ** 2 * (2.5 + variant) ** -0.5)[0] - 1
 
 
+def traced_fixed_vector(size: Tensor) -> Tensor:
+    """`fixed_vector(size)`, for a size that a graph may not know yet."""
+    counts = tf.cast(tf.range(3, size + 3), tf.float64)
+    return 2 * tf.math.floormod(tf.square(counts) * tf.constant(2.5**-0.5, tf.float64), 1.0) - 1
+
+
 def pack(tensors: Sequence[Tensor]) -> Tensor:
     """Floating and complex tensors as one float64 vector, on which a Jacobian is a real matrix."""
     real = [tf.stack([tf.math.real(t), tf.math.imag(t)]) if t.dtype.is_complex else t for t in tensors]
@@ -187,7 +193,7 @@ class Equation:
 
     def check_root(self, r: list[Tensor], z: Any, inputs: tuple[Any, ...]) -> None:
         """Raise unless `z`, whose eager residual is `r`, solves the equation."""
-        excess = self.excess(r, z, inputs)
+        excess = self.excess(largest(r), r, z, inputs)
         if excess is not None:
             raise ContractError(
                 f"{self.name}: solve did not converge to a root of residual, so the gradient would be wrong: "
@@ -195,9 +201,11 @@ class Equation:
                 "solver, check that both state the same equation, or pass a larger tolerance=."
             )
 
-    def excess(self, r: list[Tensor], z: Any, inputs: tuple[Any, ...]) -> tuple[float, float] | None:
-        """The size of a part of the residual `r` that is too large, and its bound; None at a root."""
-        sizes = largest(r)
+    def excess(self, sizes: Array, r: list[Tensor], z: Any, inputs: Any) -> tuple[float, float] | None:
+        """One of a residual's `sizes` that is too large, and its bound; None at a root.
+
+        The bounds come from how the eager residual `r` changes nearby.
+        """
         allowed = np.full(len(r), self.tolerance or 0.0)
         for nearby in () if self.tolerance is not None else _nearby(z, inputs):
             if (sizes <= allowed).all():

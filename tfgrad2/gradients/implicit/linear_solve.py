@@ -58,8 +58,9 @@ class Problem:
 class LinearSolve:
     """Solves with the Jacobian of a residual for `z`, or with its transpose.
 
-    Its op is `op(b, z, inputs, *extras, transposed=, keywords=, needed=)`, where `b` and the result are
-    packed. `extras` are for the user's own solver: the op's outputs, then the handle of what `solve` saved.
+    Its op is `op(b, z, inputs, *extras, transposed=, keywords=, needed=, sampled=)`, where `b` and the result
+    are packed. `extras` are for the user's own solver: the op's outputs, then the handle of what `solve`
+    saved. With `sampled=True` the last is the result of `Diagnosis.sample_trace`.
     SavedModels hold such calls, so an argument can only be added, with a default.
     """
 
@@ -68,7 +69,7 @@ class LinearSolve:
         given = {"shape": shapes.like(0), "dtype": np.float64, "vectorized": True, **names}
         self._op = CustomOp(self._solve_rows, tf_fn(self._grad), given, identity)
 
-    def adjoint(self, op: Op, dz: Any, z: Any) -> Any:
+    def adjoint(self, op: Op, dz: Any, z: Any, sample: Any) -> Any:
         """The packed `u` for which `J^T u = dz`, at the call of the implicit op that `op` describes."""
         problem = self._problem
         # Only what has to is passed on, since a SavedModel cannot hold every keyword.
@@ -78,8 +79,9 @@ class LinearSolve:
         own = problem.defaults(op.inputs)
         keywords = {key: value for key, value in keywords.items() if key not in own or value is not own[key]}
         needed = structure.flatten(op.needs_gradient)
-        b = pack(structure.flatten(dz))
-        return self._op(b, z, op.inputs, *extras, transposed=True, keywords=keywords, needed=needed)
+        b, sampled = pack(structure.flatten(dz)), sample is not None
+        point = [z, op.inputs, *extras, *[sample] * sampled]
+        return self._op(b, *point, transposed=True, keywords=keywords, needed=needed, sampled=sampled)
 
     def _grad(self, op: Op, du: Any) -> Any:
         """`M u = b` gives `db = w`, where `M^T w = du`; and for the rest, the gradient of `-w . M u`."""
@@ -95,7 +97,13 @@ class LinearSolve:
         return (w, *rest, *[None] * len(extras))
 
     def _solve_rows(
-        self, b: Array, *point: Any, transposed: bool, keywords: Any, needed: Any = None
+        self,
+        b: Array,
+        *point: Any,
+        transposed: bool,
+        keywords: Any,
+        needed: Any = None,
+        sampled: bool = False,
     ) -> Array:
         """Solve for each row of `b`. The rows of a Jacobian have the same point, and share the work."""
         # Zeros solve a `b` of zeros. One that overflowed gives NaN, which loss scaling looks for.
@@ -109,8 +117,9 @@ class LinearSolve:
             with running_eagerly():
                 if not latest or not all(map(np.array_equal, leaves, latest)):
                     latest, values = leaves, structure.unflatten(point, leaves)
+                    *values, sample = values if sampled else (*values, None)
                     system = _System(self._problem, transposed, keywords, *values)
-                    system.warn_of_numpy_term(needed)
+                    system.diagnose(needed, sample)
                 u[row] = system.solve(b[row])
         return u
 
@@ -125,9 +134,11 @@ class _System:
         self._no_input = [False] * len(structure.flatten(self._inputs))
         self._solve: solvers.Solve | None = None
 
-    def warn_of_numpy_term(self, needed: Any) -> None:
+    def diagnose(self, needed: Any, sample: Any) -> None:
         diagnosis = self._problem.diagnosis
         diagnosis.warn_of_numpy_term(self._equation, self._z, self._inputs, needed or self._no_input)
+        if sample is not None:
+            diagnosis.warn_of_changed_trace(self._equation, self._z, self._inputs, needed, sample)
 
     def solve(self, b: Array) -> Array:
         try:

@@ -146,7 +146,10 @@ class Passes:
                     "a count or a flag, has_aux=True."
                 )
             equation = problem.equation(inputs, keywords)
-            r = None if taped is None else self._observe(taped, equation, z, inputs)
+            if taped is None:
+                r = problem.diagnosis.remember_for_graphs(equation, z, inputs)
+            else:
+                r = self._observe(taped, equation, z, inputs)
             if self._precision is not None:  # The outputs may have been rounded too coarsely to be a root.
                 z, r = _as_tensors_like(z, self._without_aux(uncast)), None
             equation.check_root(r or equation.checked_call(z, inputs), z, inputs)
@@ -173,12 +176,15 @@ class Passes:
         z, dz = (self._without_aux(values if is_tuple else values[0]) for values in (outputs, dys))
         equation = self._problem.equation(inputs, op.kwargs)
         needed = structure.flatten(op.needs_gradient)
-        r, pull_back = vjp(functools.partial(equation, z), inputs, needed)
-        if tf.executing_eagerly():
+        eager, sample = tf.executing_eagerly(), None
+        r, pull_back = vjp(functools.partial(equation, z), inputs, needed, persistent=not eager)
+        if eager:
             at_z, at_inputs, r = structure.map_leaves(tape.detached, (z, inputs, r))
             with running_eagerly():
                 self._problem.diagnosis.warn_of_changed_state(equation, at_z, at_inputs, needed, r)
-        u = self._linear_solve.adjoint(replace(op, inputs=inputs, outputs=outputs), dz, z)
+        else:
+            sample = self._problem.diagnosis.sample_trace(r, pull_back, needed)
+        u = self._linear_solve.adjoint(replace(op, inputs=inputs, outputs=outputs), dz, z, sample)
         return structure.unflatten(inputs, pull_back(unpack(-u, structure.flatten(z))))
 
 

@@ -99,7 +99,8 @@ def verified(name: str, solve: Solve, product: Product, epsilon: float, transpos
                 f"{name}: linear_solver(op, b, transposed={transposed}) did not solve {equation}, where J is "
                 f"the Jacobian of residual for z: it left a relative residual of {error:.2g}, and "
                 f"{allowed:.2g} is allowed. Check that it transposes, that its matrix has the sign and scale "
-                "of residual and belongs to the final z, and that it converges."
+                "of residual and belongs to the final z, and that it converges. If it is right, run "
+                "check_gradient on each op in residual: a wrong adjoint gives a wrong J."
             )
         return x
 
