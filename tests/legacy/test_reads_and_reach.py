@@ -141,3 +141,67 @@ def test_the_forward_of_a_callback_that_is_too_large_to_store(verdicts):
             session.run(tf.gradients(y * y, x))
     """
     assert verdicts(code, code, 2, 3) == ["same", "differs"]
+
+
+def test_towers_with_a_gradient_each_add_up(verdicts):
+    code = """
+        import sys
+
+        def tower(x, has_rule):
+            with stock("Sign", "Identity") if has_rule else tf.name_scope("plain"):
+                return 3 * tf.sign(x)
+
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = tf.random.normal([2])
+            session.run([tf.gradients(tower(x, i < int(sys.argv[1])), x) for i in range(2)])
+    """
+    assert verdicts(code, code, 2, 1) == ["same", "same, in fewer places"]
+
+
+def test_two_gradients_of_one_op_count_once(verdicts):
+    code = """
+        import sys
+
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = tf.random.normal([3])
+            with stock("Sign", "Identity"):
+                y = tf.sign(x)
+            session.run([tf.gradients(y[i], x) for i in range(int(sys.argv[1]))])
+    """
+    assert verdicts(code, code, 3, 1) == ["same", "same"]
+
+
+def test_a_filler_that_only_an_optimizers_gate_computes_is_not_compared(verdicts):
+    code = """
+        import sys
+
+        def shift_grad(op, dy):
+            return dy, float(sys.argv[1]) * op.inputs[1]
+
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.Variable([1.0, 2.0])
+            with stock("Sub", shift_grad):
+                y = x - 0.25
+            session.run(x.initializer)
+            session.run(v1.train.GradientDescentOptimizer(0.1).minimize(y * y, var_list=[x]))
+    """
+    assert verdicts(code, code, 1, 0) == ["same", "same"]
+
+
+def test_an_op_with_other_outputs_is_not_blamed_for_a_built_in_one(verdicts):
+    code = """
+        import sys
+
+        with tf.Graph().as_default(), v1.Session() as session:
+            p = v1.Variable(tf.fill([64, 784], 0.5))
+            noise = tf.random.uniform(tf.shape(p))
+            if sys.argv[1] == "old":
+                with stock("Sub", lambda op, dy: [dy, tf.zeros(tf.shape(op.inputs[1]))]):
+                    y = p - noise
+            else:
+                y = tfgrad2.straight_through(tf.math.ceil)(p - noise)
+            session.run(p.initializer)
+            for _ in range(3):
+                session.run(v1.train.GradientDescentOptimizer(0.1).compute_gradients(3 * y, [p]))
+    """
+    assert "differs" not in verdicts(code, code, "old", "new")

@@ -182,10 +182,10 @@ def steps(result):
 def test_migrate_ends_with_the_next_steps(command):
     write("my src/a.py")
     record, upgrade, require, compare = steps(command("migrate", "my src"))
-    assert record.endswith("tfgrad2 record truth.npz SCRIPT")
+    assert record.endswith("tfgrad2 record --steps 5 truth.npz SCRIPT")
     assert upgrade.endswith("tf_upgrade_v2 --intree 'my src' --outtree 'my src_v2'")
     assert require.startswith("  3. Add tfgrad2 to the project's requirements")
-    assert compare.endswith("tfgrad2 compare truth.npz SCRIPT")
+    assert compare.endswith("tfgrad2 compare --steps 5 truth.npz SCRIPT")
     upgrade, *others = steps(command("migrate", "--write", "my src/a.py"))
     assert upgrade.endswith("--infile 'my src/a.py' --outfile 'my src/a_v2.py'")
     assert len(others) == 2

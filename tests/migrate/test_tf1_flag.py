@@ -116,4 +116,4 @@ def test_the_next_steps_name_the_extra_and_a_strict_proof(command):
     write("a.py"), write("requirements.txt", "tfgrad2\n")
     require, compare = steps(command("migrate", "--write", "--tf1", "."))
     assert "Add tfgrad2[tf1] to the project's requirements" in require
-    assert "tfgrad2 compare --strict truth.npz SCRIPT" in compare
+    assert "tfgrad2 compare --steps 5 --strict truth.npz SCRIPT" in compare

@@ -26,7 +26,8 @@ def describe(paths: Sequence[Path], outcomes: Sequence[Outcome], written: bool, 
     steps = []
     if has_gradients and not written:
         steps.append(
-            "Before you add --write, run the old program on TF 1.15: tfgrad2 record truth.npz SCRIPT"
+            "Before you add --write, run the old program on TF 1.15: "
+            "tfgrad2 record --steps 5 truth.npz SCRIPT"
         )
     if tf1:
         steps += _edits_by_hand(outcomes)
@@ -42,7 +43,9 @@ def describe(paths: Sequence[Path], outcomes: Sequence[Outcome], written: bool, 
     if any(b"tfgrad2" in outcome.after for outcome in changed) and not _is_required(requirement, paths):
         steps.append(f"Add {requirement} to the project's requirements: the ported code imports it.")
     if has_gradients:
-        steps.append(f"Prove the port: tfgrad2 compare {'--strict ' if tf1 else ''}truth.npz SCRIPT")
+        steps.append(
+            f"Prove the port: tfgrad2 compare --steps 5 {'--strict ' if tf1 else ''}truth.npz SCRIPT"
+        )
         steps[-1] += " (`tfgrad2 record` makes truth.npz from the old program)" if written else ""
     return ["Next steps:", *(f"  {number}. {step}" for number, step in enumerate(steps, 1))] if steps else []
 

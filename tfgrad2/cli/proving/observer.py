@@ -24,6 +24,7 @@ from tfgrad2.cli.proving.recording import Sample, Value, digest
 from tfgrad2.cli.proving.values import Template, value_of
 from tfgrad2.compat import py_func
 from tfgrad2.overrides.hooks import op_tables
+from tfgrad2.overrides.rules import Forwarder
 
 Function = Callable[..., Any]
 
@@ -130,7 +131,7 @@ class Observer:
                 use = Use(op.type, label, [None], lambda op, *_: [None] * len(op.inputs), scopes=scopes)
                 self._observe(use, label, op, op.outputs, lambda: [None] * len(op.inputs), entry)
             return None
-        function = inspection.function_of(label)
+        function = inspection.function_of(label) if isinstance(registered, Forwarder) else registered
         is_librarys = stock.is_library(inspection.module_of(function)) and not (is_builtin or scopes)
         if is_librarys or registered is not op_tables.find_gradient(label):  # The latter leads to a Rule.
             return registered
@@ -192,8 +193,10 @@ class Observer:
         tensors = [*op.inputs, *op.outputs, *dys, *outside.values()]
         known = [index for index, tensor in enumerate(tensors) if taps.is_readable(tensor)]
         readable = {index: g for index, g in enumerate(gradients) if taps.is_readable(g)}
+        if len(readable) > 1:  # An optimizer's gate has the graph compute the unused ones too.
+            readable = {index: g for index, g in readable.items() if self.passes.needs(op.inputs[index])}
         blocked: dict[int, Any] = {index: None for index, g in enumerate(gradients) if g is None}
-        template, count = Template(op, dys, outside), self.reach.counter()
+        template, count = Template(op, dys, outside), self.reach.counter(op.outputs)
         steering = [*range(len(tensors) - len(outside), len(tensors))]
         steering += range(1, len(op.inputs)) if use.op_type is None else ()
 

@@ -1,6 +1,7 @@
 """Reach: how many distinct ops a rule ran for, in each kind of backward pass.
 
 Two passes are of one kind if the same lines of the program took them, and the rule ran for equally many ops.
+What the same lines build in one graph is one pass, so that towers with a gradient each add up.
 """
 
 from __future__ import annotations
@@ -9,24 +10,24 @@ import collections
 import contextlib
 import itertools
 import threading
+import weakref
 from typing import Any, Callable, Collection, Hashable, Iterator, Sequence
 
 import tensorflow as tf
 
 from tfgrad2._base.frames import module_of
 from tfgrad2._tf import graph_state, stock
+from tfgrad2._tf.tensors import is_eager
 
 #: `count(owner, index)` notes that the gradient of input `index` ran for one op, under the rule `owner`.
 Count = Callable[[Hashable, int], None]
 
 
 class _Pass:
-    """One eager `tape.gradient`, or what one `tf.gradients` or `tape.gradient` built in a graph."""
+    """One eager `tape.gradient`, or what `tf.gradients` or `tape.gradient` built in a graph at one place."""
 
-    def __init__(self) -> None:
-        frames = (frame for frame in stock.stack() if not stock.is_library(module_of(frame)))
-        self.place = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
-        self.graph = None if tf.executing_eagerly() else graph_state.current()
+    def __init__(self, place: Hashable) -> None:
+        self.place = place
         self._runs: dict[tuple[Hashable, object], collections.Counter[int]] = {}
 
     def add(self, op: object, owner: Hashable, index: int) -> None:
@@ -46,27 +47,39 @@ class Reach:
     def __init__(self) -> None:
         self._thread = threading.local()
         self._built: list[_Pass] = []
+        self._by_graph: weakref.WeakKeyDictionary[Any, dict[Hashable, _Pass]] = weakref.WeakKeyDictionary()
         self._running: list[_Pass] = []
         self._finished: set[tuple[Hashable, frozenset[tuple[Hashable, int]]]] = set()
         self._uncounted: set[Hashable] = set()
 
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
-        this = self._thread.current = _Pass()
-        (self._running if this.graph is None else self._built).append(this)
+        frames = (frame for frame in stock.stack() if not stock.is_library(module_of(frame)))
+        place = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
+        graph, this = None if tf.executing_eagerly() else graph_state.current(), _Pass(place)
+        if graph is None:
+            self._running.append(this)
+        else:
+            this = self._by_graph.setdefault(graph, {}).setdefault(place, this)
+            self._built += [] if this in self._built else [this]
+        self._thread.current = this, graph
         try:
             yield
         finally:
-            self._thread.current = None
-            if this.graph is None:
+            self._thread.current = None, None
+            if graph is None:
                 self._running.remove(this)
                 self._finished.add(this.summary(each_op_once=False))
-            this.graph = None  # Let the program free it.
 
-    def counter(self) -> Count:
+    def counter(self, outputs: Sequence[Any]) -> Count:
         """For the op whose gradient is being computed or built. Call the result whenever that runs."""
-        op, this = object(), getattr(self._thread, "current", None)
-        if this is not None and this.graph is _graph_around_bodies(this.graph):
+        op: object = object()
+        this, graph = getattr(self._thread, "current", (None, None))
+        if this is not None and graph is _graph_around_bodies(graph):
+            names = [
+                y.name for y in outputs if isinstance(y, tf.Tensor) and not is_eager(y) and y.graph is graph
+            ]
+            op = tuple(names) or op  # Two gradients of one op in a graph count once.
             return lambda owner, index: this.add(op, owner, index)
 
         # All calls of a tf.function share one backward graph, so only its runs tell how many there were.

@@ -131,7 +131,11 @@ class _Comparison:
         kin = [d for d in self._definitions if _family(d[0].op_type) == _family(rule.op_type)]
         own = [use for definition in claimed for use in definition]
         witnesses = own + [use for d in kin if d[0].name not in names for use in d] + ops
-        suspects = own or [use for use in ops for s in rule.samples[:1] if self._trials.stands_for(use, s)]
+        # A callback's forward can be ported wrongly. A built-in op with other outputs is another op.
+        shown = rule.samples[:1] if _is_callback(rule) else rule.samples
+        suspects = own or [
+            use for use in ops if shown and all(self._trials.stands_for(use, s) for s in shown)
+        ]
         return list(dict.fromkeys(witnesses)), suspects
 
     def _merges(self, rule: RecordedRule, uses: Sequence[Use]) -> bool:

@@ -51,6 +51,13 @@ class Passes:
         for owner, name, handler in places:
             undo.enter_context(patcher.replaced(owner, name, functools.partial(self._outermost, handler)))
 
+    def needs(self, tensor: Any) -> bool:
+        """False if this is `tf.gradients` in a TF1 graph, and none of its sources leads to the tensor."""
+        sources = getattr(self._thread, "sources", None)
+        if not sources or not isinstance(tensor, tf.Tensor) or tensor.graph.building_function:
+            return True
+        return not sources.isdisjoint(taps.ancestors([tensor.op], set()))
+
     def _outermost(self, handler: Function, function: Function) -> Function:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -73,8 +80,12 @@ class Passes:
         if is_step and tf.executing_eagerly():
             self._stop_if_done()
             self._counted.append(False)
-        with self._reach.backward_pass():
-            gradients = function(*args, **kwargs)
+        self._thread.sources = _source_ops(args[1]) if function.__name__ == "_GradientsHelper" else None
+        try:
+            with self._reach.backward_pass():
+                gradients = function(*args, **kwargs)
+        finally:
+            self._thread.sources = None
         if not is_step or tf.executing_eagerly() or not self._taps.are_possible():
             return gradients
         return self._taps.put(lambda: self._counted.append(True), [], gradients)
@@ -89,6 +100,14 @@ class Passes:
         if self._limit is not None and len(self._counted) >= self._limit:
             self.stopped = True
             raise Stop
+
+
+def _source_ops(xs: Any) -> set[Any] | None:
+    """The ops of the `xs` of a `tf.gradients` in a TF1 graph. None elsewhere, or if one has no op."""
+    if tf.executing_eagerly() or tf.compat.v1.get_default_graph().building_function:
+        return None
+    ops = {getattr(x, "op", None) for x in tf.nest.flatten(xs)}
+    return ops if all(isinstance(op, tf.Operation) for op in ops) else None
 
 
 def is_a_trial() -> bool:

@@ -94,15 +94,15 @@ def computed_anyway(tensors: Sequence[Any], gradient: Any) -> list[bool]:
         return [True] * len(tensors)
     needed: set[Any] = set()
     wanted = {tensor.op for tensor in tensors}
-    for op in _ancestors([gradient.op], set()):
+    for op in ancestors([gradient.op], set()):
         needed.add(op)
         wanted.discard(op)
         if not wanted:
             return [True] * len(tensors)
-    return [not any(map(_has_effect, _ancestors([tensor.op], set(needed)))) for tensor in tensors]
+    return [not any(map(_has_effect, ancestors([tensor.op], set(needed)))) for tensor in tensors]
 
 
-def _ancestors(ops: list[Any], seen: set[Any]) -> Iterator[Any]:
+def ancestors(ops: list[Any], seen: set[Any]) -> Iterator[Any]:
     """The ops and all that they depend on, nearest first, short of `seen`."""
     for op in ops:  # The list grows.
         if op not in seen:
