@@ -79,9 +79,16 @@ def shared_product(op, dy):
     return share(a, b), share(b, a)
 
 
+def pooled_change(op, dy):
+    """Max pooling gives a window's change to the larger of the two maxima, in the image or the reference."""
+    (x,), (y,) = op.inputs, op.outputs
+    gain, loss = (op.default_gradient(each * tf.nn.relu(y - swapped(y))) for each in (dy, swapped(dy)))
+    return tf.math.divide_no_nan(gain - swapped(loss), x - swapped(x))
+
+
 # Linear layers need no rule. Each activation is one op to its rule, whichever ops this release makes it of.
 RULES = dict.fromkeys(["Relu", "Relu6", "Sigmoid", "Tanh", "gelu", "silu", "hard_silu"], rescale)
-RULES[tf.keras.layers.Multiply] = shared_product
+RULES.update({tf.keras.layers.Multiply: shared_product, "MaxPool": pooled_change})
 
 
 def deep_lift(model, images, references, label):
@@ -160,11 +167,14 @@ for label, shape in enumerate(["ring", "cross"]):
 pixels = np.concatenate(picture, axis=1).repeat(4, axis=0).repeat(4, axis=1).astype(np.uint8)
 tf.io.write_file("attribution.png", tf.image.encode_png(pixels))
 
-# Max pooling, softmax, layer normalisation and attention are not linear, and have no rule here.
-pooling = [tf.keras.layers.MaxPool2D(name="pool"), tf.keras.layers.GlobalAveragePooling2D()]
-pooled = tf.keras.Sequential([tf.keras.Input((SIZE, SIZE, 1)), tf.keras.layers.ReLU(), *pooling])
-assert leaking_layers(pooled, np.concatenate([images, images[:, ::-1] / 2]), 0) == ["pool (MaxPooling2D)"]
-deep_lift(pooled, images, images[:, ::-1] / 2, 0)
+# Softmax, layer normalisation and attention are not linear, and have no rule here.
+steps = [tf.keras.layers.ReLU(), tf.keras.layers.MaxPool2D(), tf.keras.layers.Flatten()]
+normalised = tf.keras.layers.LayerNormalization(name="norm")
+total = tf.keras.layers.Dense(1, kernel_initializer=tf.keras.initializers.he_normal(0))
+leaky = tf.keras.Sequential([tf.keras.Input((SIZE, SIZE, 1)), *steps, normalised, total])
+halved = images[:, ::-1] / 2
+assert leaking_layers(leaky, np.concatenate([images, halved]), 0) == ["norm (LayerNormalization)"]
+deep_lift(leaky, images, halved, 0)
 
 if hasattr(tf.keras.applications, "EfficientNetB0"):  # From TensorFlow 2.3. For real use, load its weights.
     network = tf.keras.applications.EfficientNetB0(

@@ -148,6 +148,7 @@ def test_stored_function_is_reported():
     [
         (lambda: tfgrad2.override_gradients({"sillu": triple}), "Did you mean 'silu'"),
         (lambda: tfgrad2.override_gradients({"Gelu": triple}), "Did you mean 'gelu'"),
+        (lambda: tfgrad2.override_gradients({"Dense": triple}), "its class, tf.keras.layers.Dense"),
         (lambda: tfgrad2.override_gradients({"relu": triple}), "Did you mean 'Relu'"),
         (lambda: tfgrad2.override_gradients({"silu": triple, "swish": None}), "two names"),
         (lambda: tfgrad2.guided_backprop(["hardswish"]), "Did you mean 'hard_swish'"),
@@ -205,6 +206,26 @@ class TestGuided:
             tfgrad2.guided_backprop()(function)(tf.constant(X))
         with raises(tfgrad2.ContractError, f"saw {name}"):
             tfgrad2.deconvnet(strict=True)(function)(tf.constant(X))
+
+
+@pytest.mark.skipif(TF < (2, 1), reason="swish is a Defun, which a stored function refuses")
+@pytest.mark.parametrize("name", SLOPES)
+def test_activation_in_a_stored_function_is_named(name):
+    live, x = activation(name), tf.constant(X)
+    stored = traced(lambda x: live(tf.nn.relu(x))).get_concrete_function(x)
+    with raises(tfgrad2.ContractError, f"a stored function computes {name}"):
+        tfgrad2.guided_backprop(strict=True)(stored)(x)
+    with pytest.warns(tfgrad2.OverrideWarning, match=f"{name} cannot run for some ops: a stored function"):
+        under({name: triple}, lambda x: live(x) + stored(x))(x)
+
+
+def test_gate_of_another_tensor_in_a_stored_function_is_no_activation():
+    def gated(x):
+        left, right = tf.split(tf.nn.relu(x), 2, 1)
+        return left * tf.sigmoid(right) + left * tf.sigmoid(tf.reduce_mean(left))
+
+    stored = traced(gated).get_concrete_function(tf.constant(X))
+    assert tfgrad2.guided_backprop(strict=True)(stored)(tf.constant(X)).shape == (1, 2)
 
 
 def test_strict_default_needs_one_of_the_two_relus():

@@ -139,6 +139,17 @@ def test_several_inputs_and_outputs(mode):
     assert gradient(under({Apply: rule}, lambda x: layer([x, x])[0]), X, mode) == [[32, 32]]
 
 
+def test_keywords_are_inputs_in_the_order_of_the_signature(mode):
+    class Weighted(Layer):
+        @unconverted
+        def call(self, inputs, value=None, key=None):
+            return inputs + 10 * value + 100 * key
+
+    layer, only_value = Weighted(), lambda op, dy: (None, op.default_gradient(dy)[1], None)
+    scoped = under({Weighted: only_value}, lambda x: layer(x, key=2 * x, value=3 * x))
+    assert gradient(scoped, X, mode) == [[30, 30]]
+
+
 def test_layer_runs_once_so_its_gradient_has_the_same_dropout(mode):
     layer = Apply(lambda x: tf.nn.dropout(x, rate=0.5))
     y, (dx,) = run(under({Apply: triple}, layer), np.ones((1, 64), np.float32), mode=mode)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping as MappingType
 from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar, Union, cast
 
+import tensorflow as tf
 from typing_extensions import Protocol
 
 from tfgrad2._tf.autograph import unconverted
@@ -118,7 +119,9 @@ def _key(key: object, tolerant: bool) -> str:
         )
     if key not in ACTIVATIONS and not op_tables.is_op_type(key):
         hint = suggest(key, [*op_tables.op_types(), *ACTIVATIONS])
-        if key[:1].islower():
+        if layers.is_layer_class(getattr(tf.keras.layers, key, None)):
+            hint = f" For that layer, the key is its class, tf.keras.layers.{key}."
+        elif key[:1].islower():
             hint += " The activations that are keys are 'gelu', 'silu' and 'hard_silu'."
         raise ContractError(
             f"TensorFlow has no op of type {key!r}.{hint} tfgrad2.testing.list_ops shows the keys of a model."

@@ -10,7 +10,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from typing import Any, Callable, Mapping, Sequence
+import inspect
+from typing import Any, Callable, Collection, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -196,10 +197,16 @@ def _with_distinct_inputs(call: patches.HookedCall) -> tuple[patches.HookedCall,
         return new if len(copies) > before else value  # The layer may write to a list or a dict.
 
     args = [of_argument(value, False) for value in call.args[1:]]
-    kwargs = {
-        name: value if name == "mask" else of_argument(value, True) for name, value in call.kwargs.items()
-    }
+    kwargs = dict(call.kwargs)
+    for name in _in_signature_order(call.args[0], kwargs.keys() - {"mask"}):
+        kwargs[name] = of_argument(kwargs[name], True)
     return call._replace(args=(call.args[0], *args), kwargs=kwargs), inputs
+
+
+def _in_signature_order(layer: Any, names: Collection[str]) -> list[str]:
+    """So that `op.inputs[1]` is one argument, in whatever order a caller writes its keywords."""
+    declared = list(inspect.signature(type(layer).call).parameters) if len(names) > 1 else []
+    return [name for name in declared if name in names] + sorted(set(names).difference(declared))
 
 
 def _is_local(x: Any) -> bool:

@@ -13,6 +13,8 @@ from tfgrad2.overrides._tf import op_tables, origin, tags
 #: For each resource argument of a function, the name of its variable, split at the slashes.
 Variables = Mapping[str, Sequence[str]]
 
+_GATES = {"Sigmoid": "silu", "Erf": "gelu", "Erfc": "gelu", "Relu6": "hard_silu"}
+_ARITHMETIC = {"Add", "AddV2", "Cast", "Identity", "Mul", "Neg", "RealDiv", "Sqrt"}
 _LAYER_FUNCTION = re.compile(r"__inference_(.+)_layer_call_(fn|and_return_(all_)?conditional_losses)_\d+.*")
 _TENSORFLOWS = re.compile(r"(while|cond|map|Gelu|Tensordot|clip_by_value|batchnorm|moments)(_\d+)?")
 
@@ -57,6 +59,28 @@ def is_thresholded_relu(node: Any, nodes: Mapping[str, Any]) -> bool:
     if node.op == "Mul" and test in nodes and nodes[test].op == "Cast":
         test = _sources(nodes[test])[0]
     return test in nodes and nodes[test].op == "Greater" and _sources(nodes[test])[0] == x
+
+
+def activation_of(node: Any, nodes: Mapping[str, Any]) -> str | None:
+    """The activation of which a node is the product `x * gate(x)`, apart from arithmetic with constants."""
+    factors = [_variable_part(name, nodes) for name in node.input[:2]] if node.op == "Mul" else []
+    for gated, x in zip(factors, factors[::-1]):
+        gate = gated and nodes.get(origin.source(gated))
+        if gate and x and gate.op in _GATES and _variable_part(gate.input[0], nodes) == x:
+            return _GATES[gate.op]
+    return None
+
+
+def _variable_part(tensor: str, nodes: Mapping[str, Any], depth: int = 4) -> str | None:
+    """The one tensor from which a few steps of arithmetic make this one, or itself. None for a constant."""
+    node = nodes.get(origin.source(tensor))
+    if node is not None and node.op == "Const":
+        return None
+    if node is None or node.op not in _ARITHMETIC or not depth:
+        return tensor
+    parts = [_variable_part(name, nodes, depth - 1) for name in node.input if not name.startswith("^")]
+    variable = list(filter(None, parts))
+    return tensor if len(variable) > 1 else next(iter(variable), None)
 
 
 def _sources(node: Any) -> list[str]:

@@ -134,6 +134,13 @@ def _note(node: Any, rules: Rules, rule: Override | None, is_hidden: bool, is_us
         matching.note_op(rules, node.op, nodes.dtypes(node, "input_arg"), nodes.dtypes(node, "output_arg"))
 
 
+def _note_activation(name: str | None, rules: Rules) -> None:
+    if name is None:
+        return
+    cause = f"a stored function computes {name} from several ops. Call the Keras model or the tf.function"
+    rules.note(name if name in rules.gradients else RECTIFIER, True, cause)
+
+
 @dataclass(eq=False)
 class _Library:
     """A private copy of a function library, which is first tagged and then built again."""
@@ -208,6 +215,7 @@ class _Library:
             _note(node, rules, rule, node.name in hidden, node.name in used)
             if rules.gradients.get("Relu") is not None and nodes.is_thresholded_relu(node, by_name):
                 rules.note(RECTIFIER, True, matching.THRESHOLD)
+            _note_activation(nodes.activation_of(node, by_name) if rules.sees_activations else None, rules)
             if rule is not None and not tags.is_claimed(node):
                 stored_as = tags.portable_name(rule) if function is None else None
                 self.kept.append(tags.tag_node(node, rule.in_layer(rules.layer), stored_as))
