@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -106,7 +107,8 @@ def _eager_handle(boxes: Any) -> Any:
     """The handle of what an eager forward saved. The object lives as long as this very tensor."""
     issued = saved.issue(boxes)
     handle = tf.constant(issued.copy())
-    handle._tfgrad2_issued = issued
+    # Not as an attribute: on Python 3.11, TensorFlow 2.15 never frees those of an eager tensor.
+    weakref.finalize(handle, [issued].clear).atexit = False
     return handle
 
 
