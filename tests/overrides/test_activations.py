@@ -69,8 +69,9 @@ def test_every_form(keras, key, name):
         forms = [form]
         if TF >= (2, 4):
             given = keras.Input((4,))
-            is_symbolic = form is not getattr(tf.nn, name, None) or not hasattr(keras, "ops")
-            forms += [keras.Model(given, form(given))] if is_symbolic else []
+            # Keras 3 takes no Input in these two.
+            refusing = [getattr(tf.nn, name, None), getattr(keras.activations, "hard_silu", None)]
+            forms += [] if hasattr(keras, "ops") and form in refusing else [keras.Model(given, form(given))]
         for function in forms:
             assert gradient(under({key: "Identity"}, function, strict=True), X, dy=DY) == DY.tolist()
 

@@ -81,8 +81,8 @@ def test_weights_in_a_tf1_graph(resource):
 
 
 def test_model_that_is_built_in_a_tf1_graph_does_not_take_the_rule_for_a_layer():
-    layers = [Apply(tf.square), Apply(tf.negative)]
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        layers = [Apply(tf.square), Apply(tf.negative)]  # Keras 2 gives a layer its TF1 form as it is made.
         x = tf.constant(X)
         with tfgrad2.override_gradients({Apply: triple}):
             given = tf.keras.Input((2,))
