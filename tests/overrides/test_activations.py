@@ -89,7 +89,10 @@ def test_beta_keeps_its_gradient(overridden):
     plain = run(tf.nn.silu, X, 2.0, mode="graph")[1]
     dx, dbeta = overridden({"silu": triple}, lambda x, beta: tf.nn.silu(x, beta), X, 2.0)[1]
     close(dx, 3 * plain[0])
-    close(dbeta, plain[1])
+    if plain[1] is None:  # As in TensorFlow 2.10, whose swish gives beta no gradient.
+        assert dbeta is None
+    else:
+        close(dbeta, plain[1])
 
 
 def test_second_derivative(mode):
