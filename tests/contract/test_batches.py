@@ -67,6 +67,54 @@ def test_in_axes_with_a_batch_of_unknown_size(mode, code, rows):
     assert_close([dx, dw], [ROWS[:rows], 10 * ROWS[:rows]])
 
 
+@each_language
+@pytest.mark.parametrize("order", [2, 3])
+def test_in_axes_has_higher_orders(mode, code, order):
+    """Before 2.3 the examples run in a loop, of which a tape would lose the second derivative."""
+
+    def grad(op, dy):
+        x, w = op.inputs
+        return 3 * w * x**2 * dy, x**3 * dy
+
+    def slope(f):
+        def of_x(x, w):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = f(x, w)
+            return tape.gradient(y, x)
+
+        return of_x
+
+    op = with_gradient(code(lambda x, w: w * x**3), tf_fn(grad), in_axes=(0, None))
+    lower = slope(lambda x, w: op(x, w) ** 2)  # 6 w^2 x^5
+    lower = slope(lower) if order == 3 else lower
+    if mode == "graph" and TF < (2, 3) and not tf.compat.v1.control_flow_v2_enabled():
+        with pytest.raises(TypeError, match="Second-order gradient for while loops"):
+            run(lower, X, np.float32(2), mode=mode)
+        return
+    if order == 3 and TF < (2, 3) and not mode.startswith("eager"):  # TensorFlow's limit for a loop.
+        with pytest.raises(ValueError, match="None values not supported"):
+            run(lower, X, np.float32(2), mode=mode)
+        return
+    dx, dw = run(lower, X, np.float32(2), mode=mode)[1]
+    assert_close(dx, 120 * X**4 if order == 2 else 480 * X**3)
+    assert_close(dw, np.sum(24 * X**5 if order == 2 else 120 * X**4))
+
+
+def test_in_axes_keeps_the_gradient_of_what_fwd_closes_over(mode):
+    def program(x, w):
+        w = w * tf.reduce_sum(x)
+        return with_gradient(tf_fn(lambda x: w * x), tf_fn(lambda op, dy: 7 * dy), in_axes=0)(x)
+
+    if mode.startswith("eager"):
+        with raises(ContractError, "closes over"):
+            run(program, X, np.float32(2), mode=mode)
+        return
+    dx, dw = run(program, X, np.float32(2), mode=mode)[1]
+    assert_close(dx, np.full(2, 7 + 2 * X.sum()))
+    assert_close(dw, X.sum() ** 2)
+
+
 def test_saved_and_forward_describe_one_example(mode):
     op = with_gradient(
         lambda d: (d["x"].sum(), (d["x"] * d["k"],)),

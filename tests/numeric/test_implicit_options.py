@@ -56,9 +56,12 @@ def test_the_solvers_factors_serve_the_backward_pass(mode, order):
 def test_each_example_has_its_own_factors(mode):
     op, batch = implicit(factor, shifted, saves=True, linear_solver=reuse, in_axes=0), np.stack([X, 3 * X])
     assert_close(run(op, batch, mode=mode)[1][0], [run(native, x, mode="graph")[1][0] for x in batch])
-    if TF >= (2, 0) or mode in ("eager", "tape_over_function"):  # 1.15 loses the second derivative of map_fn.
+    if mode != "graph" or tf.compat.v1.control_flow_v2_enabled() or TF >= (2, 3):
         expected = [run(gradient(native), x, mode="graph")[1][0] for x in batch]
         assert_close(run(gradient(op), batch, mode=mode)[1][0], expected)
+    else:
+        with pytest.raises(TypeError, match="Second-order gradient for while loops"):
+            run(gradient(op), batch, mode=mode)
 
 
 def test_each_step_of_a_loop_has_its_own_factors(mode):

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfgrad2._base import structure
-from tfgrad2._op import arrays
+from tfgrad2._op import arrays, taped_loop
 from tfgrad2._tf import graph_state, vectorize
 from tfgrad2._tf.tensors import static_shape
 from tfgrad2.errors import ContractError
@@ -234,17 +234,22 @@ def map_op(name: str, example: Callable[[list[Any]], Any], xs: list[Any], axes: 
 
 
 def _looped(example: Callable[[list[Any]], Any], rows: list[Any], stacked: list[bool]) -> Any:
-    mapped, shared = structure.partition(rows, stacked)
+    def any_example() -> Any:
+        index = tf.compat.v1.placeholder(tf.int32, ())
+        return example([tf.gather(x, index) if is_stacked else x for x, is_stacked in zip(rows, stacked)])
 
-    def on(picked: Sequence[Any]) -> Any:
-        return example(structure.combine(stacked, picked, shared))
-
-    # The loop needs the outputs' dtypes in advance.
-    like, _ = graph_state.trace(
-        lambda: on([tf.gather(x, tf.compat.v1.placeholder(tf.int32, ())) for x in mapped])
-    )
+    like, _ = graph_state.trace(any_example)  # The loop needs the outputs' dtypes in advance.
     dtypes = [tensor.dtype for tensor in structure.flatten(like)]
-    return structure.unflatten(like, tf.map_fn(lambda picked: structure.flatten(on(picked)), mapped, dtypes))
+
+    def loop(rows: list[Any]) -> list[Any]:
+        mapped, shared = structure.partition(rows, stacked)
+        return tf.map_fn(
+            lambda picked: structure.flatten(example(structure.combine(stacked, picked, shared))),
+            mapped,
+            dtypes,
+        )
+
+    return structure.unflatten(like, taped_loop.run(loop, rows))
 
 
 def _to_front(x: Any, axis: int) -> Any:
