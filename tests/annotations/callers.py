@@ -34,7 +34,7 @@ def calls() -> None:
 
     @with_gradient(grad=grad, shape="(n),(n),()->()")
     def weighted(a: Array, b: Array, w: Array, *, scale: float) -> Array:
-        return scale * w * (a @ b)
+        return np.asarray(scale * w * (a @ b))
 
     weighted(x, [1.0, 2.0], 0.5, scale=2.0)
     weighted(x, x, x)  # slip

@@ -36,8 +36,7 @@ def processes():
 
 @pytest.fixture(scope="module")
 def dask():
-    if sys.version_info < (3, 12):
-        pytest.importorskip("distributed", reason="only the newest row installs Dask")
+    pytest.importorskip("distributed", reason="only the newest row installs Dask")
     import dask
     import distributed
 

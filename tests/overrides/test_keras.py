@@ -83,7 +83,18 @@ def test_activation_argument_and_relu_layers(keras, mode):
 
 @pytest.mark.parametrize("build, how", [(vgg16, "tape_over_function"), (mobilenet, "eager")])
 def test_applications(keras, build, how):
-    compare(keras, build, how)
+    def seeded(keras):
+        """With its own initial weights, the gradient of a deep model can underflow."""
+        model, random = build(keras), np.random.RandomState(0)
+        model.set_weights(
+            [
+                w if w.ndim == 1 else random.normal(0, (2 / w[..., 0].size) ** 0.5, w.shape)
+                for w in model.get_weights()
+            ]
+        )
+        return model
+
+    compare(keras, seeded, how)
 
 
 def test_fit_is_overridden_in_the_scope_only(keras):
