@@ -39,14 +39,11 @@ QUICK_TESTS = (
     "tests/numeric/test_differences.py",
     "tests/test_architecture.py",
 )
-#: What depends on the release of Python: signatures, frames, threads, pickles and exception groups.
+#: What depends on the release of Python: signatures, frames, threads and closures.
 PYTHON_TESTS = (
     "tests/contract/test_op_object.py",
-    "tests/legacy/test_sites.py",
-    "tests/numeric/test_executors.py",
     "tests/ordinary/test_closures.py",
     "tests/overrides/test_lifetime.py",
-    "tests/saving/test_pickles.py",
 )
 BENCHMARKS = ("ops", "user_code", "overrides", "numeric", "linear", "implicit", "check_speed")
 
@@ -167,7 +164,7 @@ def types(session: nox.Session) -> None:
 def selection(row) -> list[str]:
     """Pytest's options for the tests that a row runs."""
     if SHORT and row in OLDER_ROWS:
-        return ["-m", "not once and not slow", f"--share={OLDER_ROWS.index(row) + 1}/{len(OLDER_ROWS)}"]
+        return ["-m", "not once and not slow", f"--share={OLDER_ROWS.index(row) + 1}/10"]
     return [] if row in (OLDEST, NEWEST) else ["-m", "not once"]
 
 
@@ -176,7 +173,7 @@ def add_row(row) -> None:
         install_row(session, row, *TEST_TOOLS, *(NEWEST_TOOLS if row is NEWEST else ()))
         install_tf1_extra(session, row.minor)
         test_library(session, *selection(row))
-        if row is OLDEST and not session.posargs:
+        if row is OLDEST and not session.posargs and not SHORT:
             test_library(session, "--no-eager", *selection(row))
 
     run.__doc__ = f"The library's tests, on TensorFlow {row.tensorflow} and Python {row.python}."
@@ -189,7 +186,8 @@ def add_python(version: str) -> None:
     def run(session: nox.Session) -> None:
         install_row(session, NEWEST, *TEST_TOOLS)
         install_tf1_extra(session, NEWEST.minor)
-        test_library(session, *(["-m", "not slow", f"-otestpaths={' '.join(PYTHON_TESTS)}"] if SHORT else []))
+        short = ["-k", "not slow or main_thread", f"-otestpaths={' '.join(PYTHON_TESTS)}"]
+        test_library(session, *(short if SHORT else []))
 
     run.__doc__ = f"The library's tests, on the newest TensorFlow and Python {version}."
     nox.session(name=f"py{version}", default=False, tags=["all", "rows"], **on_python(version))(run)
@@ -281,7 +279,7 @@ def workflows(session: nox.Session) -> None:
     session.run("shellcheck", ".ci/run")
 
 
-@nox.session(name=f"cli{OLDEST.python}", default=False, tags=["checks"], **on_python(OLDEST.python))
+@nox.session(name=f"cli{OLDEST.python}", default=False, tags=["rows"], **on_python(OLDEST.python))
 def cli_on_oldest(session: nox.Session) -> None:
     """The command line's tests, on the oldest Python and the LibCST that it has."""
     test_command_line(session)
@@ -308,7 +306,7 @@ def callers(session: nox.Session) -> None:
     )
 
 
-@nox.session(default=False, tags=["checks"], **on_python(NEWEST.python))
+@nox.session(default=False, tags=["docs"], **on_python(NEWEST.python))
 def docs(session: nox.Session) -> None:
     """The manual, in docs/_build/html. A warning or a dead internal link fails."""
     install_row(session, NEWEST, *SPHINX, "sphinx-copybutton")

@@ -31,7 +31,7 @@ jobs:
       - run: pipx install nox
       - id: list
         shell: bash # With pipefail.
-        run: nox --list --json -t static rows checks | jq -r '"names=\([.[].session])"' >> "$GITHUB_OUTPUT"
+        run: nox --list --json -t static rows docs checks | jq -r '"names=\([.[].session])"' >> "$GITHUB_OUTPUT"
 
   session:
     name: ${{ matrix.name }}
