@@ -168,6 +168,8 @@ def test_a_random_program_has_the_derivatives_of_its_native_twin(derivative, loa
     for index in range(count):
         text, ours, native = draw(source, derivative, source.choice([1, 1, 2]))
         mode = MODES[index % len(MODES)]
+        if (derivative, mode) == ("hvp", "eager") and "vectorized_map" in text:
+            continue  # TensorFlow's limit, which a test below shows. Some twins escape it.
         try:
             # A trace that fails in map_fn spoils its thread's variable scope.
             with ThreadPoolExecutor(1) as thread:
@@ -201,6 +203,18 @@ def test_tensorflow_has_no_hvp_over_a_function_whose_cond_keeps_a_tensor_for_its
     with pytest.raises(TypeError, match=KEPT_IN_A_COND):
         evaluate("hvp", program, "tape_over_function")
     assert np.isfinite(evaluate("hvp", program, "eager")).all()
+
+
+@pytest.mark.once
+@pytest.mark.slow
+@pytest.mark.skipif(TF < (2, 22), reason="the error is that of this release")
+@pytest.mark.parametrize("op", [lambda x: tf.sin(x) * tf.cos(x), LEAVES["taped"][0]], ids=["native", "ours"])
+def test_tensorflow_has_no_hvp_over_an_eager_vectorized_map(op):
+    program = CONSTRUCTS["vectorized_map"](op, None)
+    with ThreadPoolExecutor(1) as thread:  # The failed trace would spoil this thread.
+        with pytest.raises(TypeError, match="InternalError"):
+            thread.submit(evaluate, "hvp", program, "eager").result()
+    assert np.isfinite(evaluate("hvp", program, "tape_in_function")).all()
 
 
 def test_a_dropped_gradient_would_show():
