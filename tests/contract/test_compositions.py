@@ -184,9 +184,10 @@ def test_a_random_program_has_the_derivatives_of_its_native_twin(derivative, loa
             if derivative == "forward" and "UnsupportedError" in error.message and "numpy" in text:
                 continue
             raise
-        except TypeError as error:
+        except (TypeError, AssertionError) as error:
             # The limit of the next test, which a linear twin escapes, since its gradient needs no tensor.
-            if (derivative, mode) == ("hvp", "tape_over_function") and KEPT_IN_A_COND in str(error):
+            is_limit = KEPT_IN_A_COND in str(error) or (mode == "graph" and type(error) is AssertionError)
+            if derivative == "hvp" and "cond" in text and is_limit:
                 continue
             raise
         assert_close(found, expected, rtol=1e-9, atol=1e-12)
@@ -200,8 +201,11 @@ def test_a_random_program_has_the_derivatives_of_its_native_twin(derivative, loa
 @pytest.mark.parametrize("op", [lambda x: tf.sin(2 * x), tfgrad2.reverse_gradient], ids=["native", "ours"])
 def test_tensorflow_has_no_hvp_over_a_function_whose_cond_keeps_a_tensor_for_its_gradient(op):
     program = CONSTRUCTS["chain"](CONSTRUCTS["cond"](op, op), tf.sin)
-    with pytest.raises(TypeError, match=KEPT_IN_A_COND):
-        evaluate("hvp", program, "tape_over_function")
+    for mode in ("tape_over_function", "tape_in_function"):
+        with pytest.raises(TypeError, match=KEPT_IN_A_COND):
+            evaluate("hvp", program, mode)
+    with ThreadPoolExecutor(1) as thread, pytest.raises(AssertionError):
+        thread.submit(evaluate, "hvp", program, "graph").result()
     assert np.isfinite(evaluate("hvp", program, "eager")).all()
 
 
